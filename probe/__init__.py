@@ -1,0 +1,1 @@
+"""A numerics probe for TensorFlow mixed-precision training."""

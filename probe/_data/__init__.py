@@ -1,0 +1,1 @@
+"""Plain data: formats, records, statistics and findings. Needs only NumPy."""

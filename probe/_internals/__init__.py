@@ -1,0 +1,1 @@
+"""Everything that touches a non-public name of TensorFlow or Keras."""
