@@ -11,7 +11,7 @@ import tensorflow as tf
 STEPS = 40
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Case:
     """A model with its training set-up.
 
