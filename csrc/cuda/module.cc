@@ -1,0 +1,73 @@
+#include "cuda/module.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+
+#include "cuda/batch.h"
+#include "cuda/fatbin.h"
+
+namespace probe::cuda {
+namespace {
+
+// Loading is no stream work, but under a strict capture mode it could void a graph being captured.
+class RelaxedCaptureScope {
+ public:
+  RelaxedCaptureScope() { PROBE_CU(cuThreadExchangeStreamCaptureMode, &mode_); }
+  ~RelaxedCaptureScope() { Driver::Get().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+CUmodule LoadFatbin() {
+  CUmodule module;
+  const CUresult result = Driver::Get().cuModuleLoadData(&module, Fatbin());
+  if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
+    throw std::runtime_error("there is no kernel for " + DescribeDevice() +
+                             ". Fix, for sm_70 and newer: " + RebuildAdvice("nvrtc"));
+  }
+  if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {
+    throw std::runtime_error("the driver is too old to compile the kernels for " +
+                             DescribeDevice() + ". Fix: update it to one for CUDA " +
+                             VersionText(kFatbinCudaVersion));
+  }
+  Check(result, "cuModuleLoadData");
+  return module;
+}
+
+Module Load() {
+  RelaxedCaptureScope relaxed;
+  const CUmodule loaded = LoadFatbin();
+  Module module;
+  PROBE_CU(cuModuleGetFunction, &module.scan, loaded, "probe_scan");
+  PROBE_CU(cuModuleGetFunction, &module.gather, loaded, "probe_gather");
+
+  CUdevice device;
+  int multiprocessors, blocks_on_each;
+  PROBE_CU(cuCtxGetDevice, &device);
+  PROBE_CU(cuDeviceGetAttribute, &multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+           device);
+  PROBE_CU(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks_on_each, module.scan, kThreads, 0);
+  module.resident_blocks = multiprocessors * std::max(blocks_on_each, 1);
+  return module;
+}
+
+}  // namespace
+
+Module ModuleIn(CUcontext context) {
+  // A destroyed context's handle can come back, but its id cannot.
+  unsigned long long id;
+  PROBE_CU(cuCtxGetId, context, &id);
+
+  // Never destroyed: a framework's threads can still be launching while the process exits.
+  static auto& mutex = *new std::mutex;
+  static auto& modules = *new std::map<unsigned long long, Module>;
+  const std::lock_guard lock(mutex);
+  auto found = modules.find(id);
+  if (found == modules.end()) found = modules.emplace(id, Load()).first;
+  return found->second;
+}
+
+}  // namespace probe::cuda

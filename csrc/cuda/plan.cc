@@ -1,0 +1,41 @@
+#include "cuda/plan.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace probe::cuda {
+namespace {
+
+int64_t BytesOf(const Input& input, size_t index) {
+  const int width = BytesPerValue(input.dtype);
+  if (input.size < 0 || input.size > int64_t{kMaxTilesPerBatch} * kTileBytes / width) {
+    throw std::length_error("tensor " + std::to_string(index) + " has an impossible size, " +
+                            std::to_string(input.size));
+  }
+  return input.size * width;
+}
+
+}  // namespace
+
+std::vector<Batch> PlanBatches(const std::vector<Input>& inputs, const Limits& limits,
+                               const int64_t* enabled, int64_t* records) {
+  std::vector<Batch> batches;
+  for (size_t next = 0; next < inputs.size();) {
+    Batch batch{limits, enabled, records + next * kRecordWidth, 0, 0, {}};
+    for (; next < inputs.size() && batch.tensor_count < kMaxTensorsPerBatch; ++next) {
+      const Input& input = inputs[next];
+      const int64_t bytes = BytesOf(input, next);
+      const int64_t tiles = (bytes + kTileBytes - 1) / kTileBytes;
+      if (tiles > kMaxTilesPerBatch - batch.tile_count) break;
+      batch.tensors[batch.tensor_count++] = {static_cast<const char*>(input.data), batch.tile_count,
+                                             static_cast<uint16_t>(tiles * kTileBytes - bytes),
+                                             static_cast<uint16_t>(input.dtype)};
+      batch.tile_count += static_cast<uint32_t>(tiles);
+    }
+    batch.tensors[batch.tensor_count].first_tile = batch.tile_count;
+    if (batch.tile_count > 0) batches.push_back(batch);
+  }
+  return batches;
+}
+
+}  // namespace probe::cuda

@@ -1,0 +1,15 @@
+// Splitting a list of tensors over launches.
+#pragma once
+
+#include <vector>
+
+#include "cuda/batch.h"
+
+namespace probe::cuda {
+
+// One batch for each launch, leaving out those with nothing to read.
+// Throws std::length_error for a size that no GPU could hold.
+std::vector<Batch> PlanBatches(const std::vector<Input>& inputs, const Limits& limits,
+                               const int64_t* enabled, int64_t* records);
+
+}  // namespace probe::cuda

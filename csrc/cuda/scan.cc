@@ -1,0 +1,34 @@
+#include "cuda/scan.h"
+
+#include <algorithm>
+#include <exception>
+
+#include "cuda/module.h"
+#include "cuda/plan.h"
+
+namespace probe::cuda {
+
+std::string Scan(const std::vector<Input>& inputs, const Limits& limits, const int64_t* enabled,
+                 int64_t* records, void* stream_handle) try {
+  if (inputs.empty()) return "";
+  const std::vector<Batch> batches = PlanBatches(inputs, limits, enabled, records);
+
+  // The caller's thread may have no context, or another GPU's.
+  const auto stream = static_cast<CUstream>(stream_handle);
+  CUcontext context;
+  PROBE_CU(cuStreamGetCtx, stream, &context);
+  const ContextScope scope(context);
+  const Module module = ModuleIn(context);
+
+  const size_t words = inputs.size() * kRecordWidth * sizeof(int64_t) / sizeof(uint32_t);
+  PROBE_CU(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(records), 0, words, stream);
+  for (const Batch& batch : batches) {
+    const unsigned blocks = std::min(batch.tile_count, module.resident_blocks);
+    Launch(module.scan, blocks, kThreads, stream, batch);
+  }
+  return "";
+} catch (const std::exception& error) {
+  return error.what();
+}
+
+}  // namespace probe::cuda

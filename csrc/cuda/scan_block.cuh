@@ -1,0 +1,202 @@
+// One block's share of a batch. Each block takes an equal run of consecutive tiles, so it meets
+// few tensors, and touches the records in global memory only when it leaves one.
+#pragma once
+
+#include "cuda/tally.cuh"
+
+namespace probe::cuda {
+
+// A block also flushes after this many tiles, so that no narrow counter can wrap.
+constexpr uint32_t kMaxTilesPerFlush = 2048;
+// A thread's 16-bit counts grow by at most one for each 4-byte word, head and tail included.
+static_assert(uint64_t{kMaxTilesPerFlush} * kTileBytes / 4 / kThreads + 1 <= 0xffff);
+static_assert(uint64_t{kMaxTilesPerFlush} * kTileBytes <= 0xffffffff, "32-bit counts and offsets");
+static_assert(kRows <= kThreads && kRecordWidth <= kThreads, "a thread for each row and field");
+
+template <class Counters>
+struct BlockState {
+  Counters counters;
+  uint32_t totals[kMinKey];
+  unsigned long long keys[kRecordWidth - kMinKey];
+};
+
+// The hot loop, a tile at a time: all of a thread's loads, then its counting. Other warps cover
+// the wait. Loading a tile ahead does not help, as ptxas puts both tiles on one scoreboard.
+template <class F, class Counters>
+__device__ __forceinline__ void CountVectors(const uint4* vectors, uint32_t count, Tally<F>& tally,
+                                             Counters& counters) {
+  // float64's wider tally leaves registers for only half the loads.
+  constexpr int kLoads = F::kDType == DType::kFloat64 ? kLoadsPerThread / 2 : kLoadsPerThread;
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x; first < count; first += kLoads * kThreads) {
+    const uint4* own = vectors + first;
+    uint4 loaded[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      loaded[i] = first + i * kThreads < count ? __ldg(own + i * kThreads) : uint4{0, 0, 0, 0};
+    }
+#pragma unroll
+    for (const uint4& vector : loaded) {
+      if constexpr (F::kDType == DType::kFloat64) {
+        tally.Add(uint64_t{vector.y} << 32 | vector.x, counters);
+        tally.Add(uint64_t{vector.w} << 32 | vector.z, counters);
+      } else {
+        tally.Add(vector.x, counters);
+        tally.Add(vector.y, counters);
+        tally.Add(vector.z, counters);
+        tally.Add(vector.w, counters);
+      }
+    }
+  }
+}
+
+// Three blocks on a multiprocessor leave each thread 40 registers. sm_75 has threads for only two.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 750
+constexpr int kResidentBlocks = 2;
+#else
+constexpr int kResidentBlocks = 3;
+#endif
+
+template <class F, class Counters>
+__device__ __forceinline__ void DepositExtremes(const Tally<F>& tally,
+                                                BlockState<Counters>& state) {
+  auto smallest = tally.Smallest(), largest = tally.Largest();
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    const auto other_smallest = __shfl_xor_sync(0xffffffff, smallest, distance);
+    const auto other_largest = __shfl_xor_sync(0xffffffff, largest, distance);
+    smallest = other_smallest < smallest ? other_smallest : smallest;
+    largest = other_largest > largest ? other_largest : largest;
+  }
+  if (threadIdx.x % kWarpSize == 0 && largest != 0) {
+    atomicMax(&state.keys[0], static_cast<unsigned long long>(MinKey(smallest)));
+    atomicMax(&state.keys[1], static_cast<unsigned long long>(largest));
+  }
+}
+
+// Sums each row's copies into `totals`, and leaves the counters at zero.
+template <class Counters>
+__device__ __forceinline__ void FoldRows(BlockState<Counters>& state) {
+  const uint32_t row = threadIdx.x;
+  if (row >= kRows) return;
+  uint32_t sum = 0;
+#pragma unroll 8
+  for (int i = 0; i < Counters::kCopies; ++i) {
+    // Each thread starts at another copy, and so in another bank.
+    uint32_t& count = state.counters.counts[row][(row + i) % Counters::kCopies];
+    sum += count;
+    count = 0;
+  }
+  if (sum == 0) return;
+  if (row <= kInfRow) atomicAdd(&state.totals[FieldOfExponentRow(row)], sum);
+  if (row == kInfRow) atomicSub(&state.totals[kOverflow], sum);
+  if (row == kNanRow) atomicAdd(&state.totals[kNans], sum);
+  if (row == kNonzeroRow) atomicSub(&state.totals[kZeros], sum);
+  if (row == kOverflowRow) atomicAdd(&state.totals[kOverflow], sum);
+  if (row == kUnderflowRow) atomicAdd(&state.totals[kUnderflow], sum);
+  if (row == kSubnormalRow) atomicAdd(&state.totals[kSubnormal], sum);
+}
+
+// Merges the totals of `size` values into `record`, and leaves them at zero.
+template <class Counters>
+__device__ __forceinline__ void Publish(BlockState<Counters>& state, uint32_t size,
+                                        int64_t* record) {
+  const int field = threadIdx.x;
+  auto* fields = reinterpret_cast<unsigned long long*>(record);
+  if (field < kMinKey) {
+    const uint32_t total = state.totals[field] + (field == kSize || field == kZeros ? size : 0);
+    state.totals[field] = 0;
+    if (total) atomicAdd(&fields[field], static_cast<unsigned long long>(total));
+  } else if (field < kRecordWidth) {
+    const unsigned long long key = state.keys[field - kMinKey];
+    state.keys[field - kMinKey] = 0;
+    if (key) atomicMax(&fields[field], key);
+  }
+}
+
+// Adds `bytes` of one tensor to its record.
+template <class F, class Counters>
+__device__ __forceinline__ void ScanSegment(const char* data, uint32_t bytes, const Limits& limits,
+                                            int64_t* record, BlockState<Counters>& state) {
+  using Word = typename Tally<F>::Word;
+  constexpr uint32_t kValueBytes = sizeof(typename F::Bits);
+  const uint32_t to_aligned = -reinterpret_cast<uint64_t>(data) % kVectorBytes;
+  // Values that straddle the 16-byte boundaries are all head.
+  const uint32_t head = to_aligned % kValueBytes || to_aligned > bytes ? bytes : to_aligned;
+  const uint32_t vectors = (bytes - head) / kVectorBytes;
+  const uint32_t body = vectors * kVectorBytes;
+
+  Tally<F> tally(limits.by_dtype[static_cast<int>(F::kDType)]);
+  CountVectors(reinterpret_cast<const uint4*>(data + head), vectors, tally, state.counters);
+#pragma unroll 1
+  for (uint32_t at = threadIdx.x * sizeof(Word); at < bytes - body; at += kThreads * sizeof(Word)) {
+    Word word = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < sizeof(Word); ++i) {
+      // By bytes, because the head and the tail may have no alignment at all.
+      const uint32_t offset = at + i < head ? at + i : at + i + body;
+      if (offset < bytes) word |= Word{static_cast<unsigned char>(data[offset])} << (8 * i);
+    }
+    tally.Add(word, state.counters);
+  }
+  tally.Deposit(state.counters);
+
+  __syncthreads();  // every value is counted, and the last totals are published
+  FoldRows(state);
+  DepositExtremes(tally, state);
+  __syncthreads();  // the totals are whole, and the counters are clear
+  Publish(state, bytes / kValueBytes, record);
+}
+
+// The last tensor that starts at or before `tile`.
+__device__ __forceinline__ int TensorAt(const Batch& batch, uint32_t tile) {
+  int low = 0;
+  for (int high = batch.tensor_count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (batch.tensors[middle].first_tile <= tile ? low : high) = middle;
+  }
+  return low;
+}
+
+template <class Counters>
+__device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counters>& state) {
+  if (batch.enabled && *batch.enabled == 0) return;
+
+  for (int i = threadIdx.x; i < kRows * Counters::kCopies; i += kThreads) {
+    state.counters.counts[i / Counters::kCopies][i % Counters::kCopies] = 0;
+  }
+  if (threadIdx.x < kMinKey) state.totals[threadIdx.x] = 0;
+  if (threadIdx.x < kRecordWidth - kMinKey) state.keys[threadIdx.x] = 0;
+  __syncthreads();  // the state is clear
+
+  uint32_t tile = uint64_t{batch.tile_count} * blockIdx.x / gridDim.x;
+  const uint32_t block_end = uint64_t{batch.tile_count} * (blockIdx.x + 1) / gridDim.x;
+  for (int index = TensorAt(batch, tile); tile < block_end;) {
+    while (batch.tensors[index + 1].first_tile <= tile) ++index;
+    const TiledTensor& tensor = batch.tensors[index];
+    const uint32_t tensor_end = batch.tensors[index + 1].first_tile;
+    uint32_t tiles = (tensor_end < block_end ? tensor_end : block_end) - tile;
+    if (tiles > kMaxTilesPerFlush) tiles = kMaxTilesPerFlush;
+
+    const char* data = tensor.data + uint64_t{tile - tensor.first_tile} * kTileBytes;
+    tile += tiles;
+    const uint32_t bytes = tiles * kTileBytes - (tile == tensor_end ? tensor.unused_bytes : 0);
+    int64_t* record = batch.records + index * kRecordWidth;
+    switch (static_cast<DType>(tensor.dtype)) {
+      case DType::kFloat16:
+        ScanSegment<Float16>(data, bytes, batch.limits, record, state);
+        break;
+      case DType::kBFloat16:
+        ScanSegment<BFloat16>(data, bytes, batch.limits, record, state);
+        break;
+      case DType::kFloat32:
+        ScanSegment<Float32>(data, bytes, batch.limits, record, state);
+        break;
+      case DType::kFloat64:
+        ScanSegment<Float64>(data, bytes, batch.limits, record, state);
+        break;
+    }
+  }
+}
+
+}  // namespace probe::cuda

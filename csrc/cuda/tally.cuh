@@ -1,0 +1,141 @@
+// One thread's counting, a machine word at a time: two 16-bit values share each instruction.
+// Nothing here branches on the data, so zeros, infinities and noise cost the same.
+#pragma once
+
+#include "core/classify.h"
+#include "cuda/counters.cuh"
+
+namespace probe::cuda {
+
+#ifdef __CUDACC__
+// The bits of a float16 widened to float32, which is exact and makes its subnormals normal.
+// Written out because NVRTC comes without cuda_fp16.h.
+__device__ __forceinline__ uint32_t WidenFloat16(uint16_t bits) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+  return __float_as_uint(wide);
+}
+#endif
+
+// The row of a magnitude's exponent. Zeros fall in a row of the lowest bin and NaNs in kInfRow,
+// until Tally::Deposit takes them out.
+template <class F>
+__device__ __forceinline__ uint32_t ExponentRow(typename F::Bits magnitude) {
+  if constexpr (F::kDType == DType::kFloat16) {
+    return (WidenFloat16(magnitude) >> Float32::kMantissaBits) & kInfRow;
+  } else if constexpr (F::kDType == DType::kFloat64) {
+    const uint32_t row = BinOf<F>(magnitude) + kMinExponent + Float32::kBias;
+    return magnitude < F::kInfinity ? row : kInfRow;
+  } else {
+    return (magnitude >> F::kMantissaBits) & kInfRow;
+  }
+}
+
+// The record's field for an exponent row, once zeros and NaNs have been taken out.
+__device__ __forceinline__ int FieldOfExponentRow(uint32_t row) {
+  return FieldOf<Float32>(row == kTinyRow ? 1 : row << Float32::kMantissaBits);
+}
+
+template <class Bits>
+struct WordFor {
+  using Type = Bits;
+};
+template <>
+struct WordFor<uint16_t> {
+  using Type = uint32_t;
+};
+
+template <class F>
+class Tally {
+ public:
+  using Bits = typename F::Bits;
+  using Word = typename WordFor<Bits>::Type;
+
+  __device__ __forceinline__ explicit Tally(const Thresholds& thresholds)
+      : first_nonzero_(Lift(thresholds.first_nonzero)),
+        first_normal_(Lift(thresholds.first_normal)),
+        first_overflow_(Lift(thresholds.first_overflow)) {}
+
+  // Zeros are free padding: the record's count of them is its size less the non-zero values.
+  template <class Counters>
+  __device__ __forceinline__ void Add(Word word, Counters& counters) {
+    const Word magnitudes = word & ~kSigns;
+    atomicAdd(counters.Own(ExponentRow<F>(static_cast<Bits>(magnitudes))), 1u);
+    if constexpr (kPaired) atomicAdd(counters.Own(ExponentRow<F>(magnitudes >> kWidth)), 1u);
+
+    values_ += kPaired ? 2 : 1;
+    nonzero_ += Reached(magnitudes + Lift(1));
+    from_nonzero_ += Reached(magnitudes + first_nonzero_);
+    from_normal_ += Reached(magnitudes + first_normal_);
+    from_overflow_ += Reached(magnitudes + first_overflow_);
+    nans_ += Reached(magnitudes + Lift(F::kInfinity + 1));
+
+    // Lifting makes the non-zero values negative for the minimum, the non-finite for the maximum.
+    lifted_min_ = SignedMin(lifted_min_, magnitudes + Lift(1));
+    lifted_max_ = SignedMax(lifted_max_, magnitudes + Lift(F::kInfinity));
+  }
+
+  // Hands over what was counted in registers. kOverflowRow still includes the infinities.
+  template <class Counters>
+  __device__ __forceinline__ void Deposit(Counters& counters) const {
+    atomicSub(counters.Own(kTinyRow), values_ - Total(nonzero_));
+    atomicSub(counters.Own(kInfRow), Total(nans_));
+    atomicAdd(counters.Own(kNanRow), Total(nans_));
+    atomicAdd(counters.Own(kNonzeroRow), Total(nonzero_));
+    atomicAdd(counters.Own(kOverflowRow), Total(from_overflow_ - nans_));
+    atomicAdd(counters.Own(kUnderflowRow), Total(nonzero_ - from_nonzero_));
+    atomicAdd(counters.Own(kSubnormalRow), Total(from_nonzero_ - from_normal_));
+  }
+
+  // The smallest non-zero magnitude; at least F::kInfinity where none is finite.
+  __device__ __forceinline__ Word Smallest() const {
+    const Word lifted = kPaired ? SignedMin(lifted_min_, lifted_min_ >> kShift) : lifted_min_;
+    const Bits magnitude = static_cast<Bits>(lifted - Lift(1));
+    return magnitude ? magnitude : F::kInfinity;
+  }
+
+  // The largest finite magnitude.
+  __device__ __forceinline__ Word Largest() const {
+    const Word lifted = kPaired ? SignedMax(lifted_max_, lifted_max_ >> kShift) : lifted_max_;
+    return static_cast<Bits>(lifted - Lift(F::kInfinity));
+  }
+
+ private:
+  static constexpr int kWidth = 8 * sizeof(Bits);
+  static constexpr bool kPaired = sizeof(Word) > sizeof(Bits);
+  static constexpr int kShift = kPaired ? kWidth : 0;
+  static constexpr Word kOnes = Word{1} << kShift | 1;
+  static constexpr Word kSigns = kOnes << (kWidth - 1);
+
+  // What to add to magnitudes so that those at or above `threshold` gain the sign bit.
+  // A threshold is at least 1, so no carry passes from one value of a pair to the other.
+  __device__ __forceinline__ static constexpr Word Lift(uint64_t threshold) {
+    return kSigns - kOnes * static_cast<Word>(threshold);
+  }
+  __device__ __forceinline__ static uint32_t Reached(Word lifted) {
+    return static_cast<uint32_t>((lifted & kSigns) >> (kWidth - 1));
+  }
+  __device__ __forceinline__ static uint32_t Total(uint32_t count) {
+    return kPaired ? (count & 0xffff) + (count >> 16) : count;
+  }
+  __device__ __forceinline__ static Word SignedMin(Word a, Word b) {
+    if constexpr (kPaired) return __vmins2(a, b);
+    return IsLess(a, b) ? a : b;
+  }
+  __device__ __forceinline__ static Word SignedMax(Word a, Word b) {
+    if constexpr (kPaired) return __vmaxs2(a, b);
+    return IsLess(a, b) ? b : a;
+  }
+  __device__ __forceinline__ static bool IsLess(Word a, Word b) {
+    if constexpr (sizeof(Word) == 8) return static_cast<int64_t>(a) < static_cast<int64_t>(b);
+    return static_cast<int>(a) < static_cast<int>(b);
+  }
+
+  const Word first_nonzero_, first_normal_, first_overflow_;
+  uint32_t values_ = 0;
+  // For 16-bit formats each of these is a pair of 16-bit counts.
+  uint32_t nonzero_ = 0, from_nonzero_ = 0, from_normal_ = 0, from_overflow_ = 0, nans_ = 0;
+  Word lifted_min_ = Lift(1), lifted_max_ = Lift(F::kInfinity);
+};
+
+}  // namespace probe::cuda

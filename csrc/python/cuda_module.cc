@@ -1,0 +1,87 @@
+// probe._lib._cuda: the CUDA kernels, for probe/_scan/device.py and bench/gpu.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <stdexcept>
+#include <tuple>
+
+#include "cuda/arrays.h"
+#include "cuda/fatbin.h"
+#include "cuda/scan.h"
+
+namespace py = pybind11;
+
+namespace probe::cuda {
+namespace {
+
+using LimitWords = std::array<int64_t, kLimitWords>;
+
+DType DTypeOf(int code) {
+  if (code < 0 || code >= kDTypes) throw py::value_error("no dtype " + std::to_string(code));
+  return static_cast<DType>(code);
+}
+
+// `view` is a probe._scan.device_view.View.
+Array ArrayOf(py::handle view) {
+  Array array{view.attr("label").cast<std::string>(),
+              reinterpret_cast<const char*>(view.attr("address").cast<uintptr_t>()),
+              DTypeOf(view.attr("dtype").cast<int>()),
+              {},
+              std::nullopt};
+  const auto shape = view.attr("shape").cast<std::vector<int64_t>>();
+  const auto strides = view.attr("strides").cast<std::vector<int64_t>>();
+  if (shape.size() != strides.size()) {
+    throw py::value_error(array.label + " has a shape and strides of different lengths");
+  }
+  int64_t size = 1;
+  for (size_t i = 0; i < shape.size(); ++i) {
+    if (shape[i] < 0 || __builtin_mul_overflow(size, shape[i], &size)) {
+      throw py::value_error(array.label + " has an impossible shape");
+    }
+    array.axes.push_back({shape[i], strides[i]});
+  }
+  if (const auto stream = view.attr("stream").cast<std::optional<uintptr_t>>()) {
+    array.stream = reinterpret_cast<void*>(*stream);
+  }
+  return array;
+}
+
+py::array_t<int64_t> ScanViews(const py::list& views, const LimitWords& limits) {
+  std::vector<Array> arrays;
+  for (py::handle view : views) arrays.push_back(ArrayOf(view));
+  py::array_t<int64_t> records({arrays.size(), size_t{kRecordWidth}});
+  int64_t* destination = records.mutable_data();
+  {
+    const py::gil_scoped_release release;
+    ScanArrays(arrays, LimitsFromWords(limits.data()), destination);
+  }
+  return records;
+}
+
+void Enqueue(const std::vector<std::tuple<uintptr_t, int64_t, int>>& tensors,
+             const LimitWords& limits, uintptr_t records, uintptr_t stream, uintptr_t enabled) {
+  std::vector<Input> inputs;
+  for (const auto& [address, size, dtype] : tensors) {
+    inputs.push_back({reinterpret_cast<const void*>(address), size, DTypeOf(dtype)});
+  }
+  const std::string error =
+      Scan(inputs, LimitsFromWords(limits.data()), reinterpret_cast<const int64_t*>(enabled),
+           reinterpret_cast<int64_t*>(records), reinterpret_cast<void*>(stream));
+  if (!error.empty()) throw std::runtime_error(error);
+}
+
+}  // namespace
+}  // namespace probe::cuda
+
+PYBIND11_MODULE(_cuda, module) {
+  using namespace probe::cuda;
+  using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+  module.attr("BUILD") = std::string(kFatbinDescription);
+  module.def("scan", &ScanViews, "The records of a list of views.");
+  module.def("self_test", &SelfTest, ReleaseGil(), "Checks the first GPU and describes it.");
+  module.def("enqueue", &Enqueue, ReleaseGil(), py::arg("tensors"), py::arg("limits"),
+             py::arg("records"), py::arg("stream"), py::arg("enabled") = 0,
+             "What the TensorFlow op and the XLA handler call, on (address, size, dtype) triples.");
+}
