@@ -1,0 +1,134 @@
+"""Measure a replay's losses, gradients and updates against another's."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probe._explain.kernels import to_numpy
+from probe._explain.replay import Outcome, Replayer
+from probe._explain.step import Gradient, Step
+
+HARMFUL = 0.25
+NOTICEABLE = 0.05
+# An error must be this many times what rounding alone gives before an op is blamed for it.
+ABOVE_NOISE = 3.0
+
+
+class Quantity(NamedTuple):
+    kind: str  # "loss", "gradient" or "update"
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"the {self.kind} of {self.name}" if self.name else f"the {self.kind}"
+
+
+Measures = dict[Quantity, list[np.ndarray]]
+LOSS = Quantity("loss")
+
+
+def norm(arrays: Iterable[np.ndarray]) -> float:
+    flat = (array.ravel() for array in arrays)
+    return math.sqrt(sum(float(np.einsum("i,i", x, x, dtype=np.float64)) for x in flat))
+
+
+def relative_error(arrays: list[np.ndarray], exact: list[np.ndarray]) -> float:
+    """Infinite where either side is not finite; zero where the two cannot be compared."""
+    if [array.shape for array in arrays] != [array.shape for array in exact]:
+        return 0.0
+    difference = norm(a - b for a, b in zip(arrays, exact, strict=True))
+    if not math.isfinite(difference):
+        return math.inf
+    size = norm(exact)
+    return difference / size if size else float(difference > 0)
+
+
+def is_finite(array: Any) -> bool:
+    return bool(np.isfinite(array).all())
+
+
+def dense(outcome: Outcome, gradient: Gradient) -> np.ndarray | None:
+    values = outcome.get(gradient.values)
+    if values is None:
+        return None
+    if gradient.indices is None:
+        return to_numpy(values)
+    indices, shape = outcome.get(gradient.indices), gradient.variable.start.shape
+    if indices is None:
+        return None
+    rows = to_numpy(indices)
+    in_range = (rows >= 0) & (rows < shape[0])
+    total = np.zeros(shape, np.float32)
+    np.add.at(total, rows[in_range], to_numpy(values)[in_range])
+    return total
+
+
+def measure(step: Step, outcome: Outcome) -> Measures:
+    """The losses, and the gradients a layer at a time."""
+    measures: Measures = collections.defaultdict(list)
+    for loss in map(outcome.get, step.losses):
+        if loss is not None:
+            measures[LOSS].append(to_numpy(loss))
+    for gradient in step.gradients:
+        if (array := dense(outcome, gradient)) is not None:
+            measures[Quantity("gradient", gradient.variable.group)].append(array)
+    return dict(measures)
+
+
+def measure_updates(replayer: Replayer, outcome: Outcome, variables: Iterable[Any]) -> Measures:
+    measures = {}
+    for variable in variables:
+        start = replayer.start_of(variable)
+        change = to_numpy(outcome.state.get(variable, start)) - to_numpy(start)
+        measures[Quantity("update", variable.name)] = [change]
+    return measures
+
+
+def non_finite(measures: Measures) -> list[Quantity]:
+    return [name for name, arrays in measures.items() if not all(map(is_finite, arrays))]
+
+
+def errors(measures: Measures, reference: Measures) -> dict[Quantity, float]:
+    shared = (name for name in reference if name in measures)
+    return {name: relative_error(measures[name], reference[name]) for name in shared}
+
+
+def newly_non_finite(replayer: Replayer, outcome: Outcome) -> list[Any]:
+    """The variables that a replay turned inf or NaN, trainable ones first."""
+    spoiled = [
+        variable
+        for variable, value in outcome.state.items()
+        if value.dtype.is_floating
+        and not is_finite(to_numpy(value))
+        and is_finite(to_numpy(replayer.start_of(variable)))
+    ]
+    return sorted(spoiled, key=lambda variable: not variable.trainable)
+
+
+def describe_non_finite(measures: Measures) -> str:
+    spoiled = non_finite(measures)
+    if LOSS in spoiled:
+        is_nan = any(np.isnan(array).any() for array in measures[LOSS])
+        return f"The loss is {'NaN' if is_nan else 'infinite'}."
+    count = len(spoiled) - 1
+    more = f" (nor in {count} more {'layer' if count == 1 else 'layers'})" if count else ""
+    return f"The loss is finite, but {spoiled[0]} is not{more}."
+
+
+def describe_error(measures: Measures, harmed: dict[Quantity, float]) -> str:
+    gradients = [name for name in measures if name.kind == "gradient"]
+    if gradients and not any(norm(measures[name]) for name in gradients):
+        return "Every gradient is exactly zero."
+    worst = max(harmed, key=lambda name: (name.kind != "loss", harmed[name]))
+    state = f"{percent(harmed[worst])} off" if norm(measures[worst]) else "exactly zero, unlike in"
+    others = sum(name.kind == worst.kind for name in harmed) - 1
+    more = f", and {others} more {'is' if others == 1 else 'are'} off too" if others else ""
+    return f"T{str(worst)[1:]} is {state} a float32 replay (measured){more}."
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:,.0f}%" if fraction >= 0.1 else f"{100 * fraction:.2g}%"

@@ -1,0 +1,110 @@
+"""Name the layer, the op and the user's source line behind a node."""
+
+from __future__ import annotations
+
+import collections
+import os
+import sysconfig
+from collections.abc import Iterable
+from typing import Any
+
+from probe._explain.program import HALVES, Node, Value
+from probe._explain.step import Step, Variable
+
+_PROBE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_CAPTURE = os.path.join(_PROBE, "_explain", "capture.py")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "optree", "wrapt", "numpy"}
+
+
+def where(step: Step, node: Node, variable: Variable | None = None) -> str:
+    forward = forward_of(step, node)
+    parts = [f"variable {variable.name}"] if variable else []
+    parts += [_owner(step, forward), f"op {op_name(step, node)}", source_line(forward.op)]
+    return ", ".join(filter(None, parts))
+
+
+def forward_of(step: Step, node: Node) -> Node:
+    """The op that a backward op differentiates; any other op is its own."""
+    origin = node.origin
+    if origin.backward and origin.forward is None and node.type == "AddN":
+        return forward_of(step, node.inputs[0].node)  # The tape's own sum of gradients.
+    return step.program.node(origin.forward) or node
+
+
+def op_name(step: Step, node: Node) -> str:
+    forward = forward_of(step, node)
+    if forward is not node:
+        return f"{node.type} (gradient of {forward.type})"
+    return f"{node.type} (backward)" if node.origin.backward else node.type
+
+
+def source_line(op: Any) -> str:
+    return user_line(op.traceback or ())
+
+
+def user_line(frames: Iterable[Any]) -> str:
+    """The innermost line outside the frameworks; if that is a library's, the user's own too."""
+    lines = []
+    for frame in reversed(list(frames)):
+        if frame.filename == _CAPTURE:
+            break
+        package = _package_of(frame.filename)
+        is_standard = not package and frame.filename.startswith((_STANDARD_LIBRARY, "<frozen"))
+        if is_standard or package in _FRAMEWORKS or frame.filename.startswith(_PROBE):
+            continue
+        if not (package and lines):
+            lines.append(f"{frame.name} at {_shortened(frame.filename)}:{frame.lineno}")
+        if not package:
+            break
+    return ", called from ".join(lines)
+
+
+def _package_of(filename: str) -> str:
+    parts = filename.split(os.sep)
+    return next((parts[i + 1] for i, part in enumerate(parts[:-1]) if part in _PACKAGE_FOLDERS), "")
+
+
+def _shortened(filename: str) -> str:
+    if package := _package_of(filename):
+        return filename[filename.index(f"-packages{os.sep}{package}") :].partition(os.sep)[2]
+    return filename.removeprefix(os.getcwd() + os.sep)
+
+
+def _owner(step: Step, node: Node) -> str:
+    if node.origin.optimizer:
+        return f"optimizer {node.origin.optimizer}"
+    path = node.origin.layers
+    if node.type in ("Cast", "Const"):
+        # A cast on a boundary belongs to the layer on its 16-bit side.
+        is_narrowing = node.outputs[0].dtype in HALVES
+        beside = _first_user(node.outputs[0]) if is_narrowing else node.inputs[:1]
+        for value in beside:
+            if value.node.origin.layers[: len(path)] == path:
+                path = value.node.origin.layers
+    if path:
+        return f"layer {'/'.join(path)}"
+    before = _nearest_layer(step, node)
+    return f"after layer {'/'.join(before)}" if before else ""
+
+
+def _first_user(value: Value) -> list[Value]:
+    while value.children:
+        value = value.children[0]
+        if value.node.type not in ("Identity", "Placeholder"):
+            return [value]
+    return []
+
+
+def _nearest_layer(step: Step, node: Node) -> tuple[str, ...]:
+    pending = collections.deque(node.inputs or _first_user(node.outputs[0]) if node.outputs else [])
+    seen = set(pending)
+    while pending:
+        value = pending.popleft()
+        if value in step.layer_outputs:
+            return step.layer_outputs[value]
+        if not value.node.origin.backward:
+            pending += (parent for parent in value.parents if parent not in seen)
+            seen.update(value.parents)
+    return ()

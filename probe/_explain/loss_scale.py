@@ -1,0 +1,137 @@
+"""Find a step's loss scales, Keras's or hand-written, and replay it at others."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from probe._data.finding import Finding
+from probe._explain import harm
+from probe._explain.kernels import to_numpy
+from probe._explain.location import source_line
+from probe._explain.non_finite import is_spoiled
+from probe._explain.program import Value, upstream
+from probe._explain.replay import Outcome, Replayer
+from probe._explain.step import Factor, Objective, Step, Variable
+
+# A smaller factor is taken for a loss weight.
+SMALLEST_HAND_SCALE = 100.0
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A loss scale, held in a Keras optimizer's `variable` or else applied by `factor`."""
+
+    value: float
+    variable: Variable | None = None
+    factor: Factor | None = None
+
+
+def place(step: Step, objective: Objective | None = None) -> str:
+    objective = objective or next(iter(step.objectives), None)
+    line = source_line(objective.target.node.op) if objective else ""
+    gradients = [g.values for g in step.applied if g.values]
+    if objective and not objective.factors and gradients:
+        line = source_line(gradients[0].node.op) or line
+    return ", ".join(filter(None, ["the training step", line]))
+
+
+def scale_factors(objective: Objective, outcome: Outcome) -> dict[Factor, float]:
+    """Those of an objective's factors that are loss scales, each with its size."""
+    scales = {}
+    for factor in objective.factors:
+        tensor = outcome.get(factor.value)
+        size = 0.0 if tensor is None else float(to_numpy(tensor).item())
+        if not 0 < size < math.inf:
+            continue
+        size = 1 / size if factor.divides else size
+        is_evident = objective.is_returned or math.log2(size).is_integer()
+        if factor.node.origin.scales_loss or (size >= SMALLEST_HAND_SCALE and is_evident):
+            scales[factor] = size
+    return scales
+
+
+def find_scales(replayer: Replayer, reference: Outcome) -> list[Scale]:
+    step = replayer.step
+    variables = [v for scaler in step.scalers if (v := step.variable(scaler.variable))]
+    scales = [Scale(float(replayer.start_of(v)), variable=v) for v in variables]
+    handles = {variable.parameter for variable in variables}
+    for objective in step.objectives:
+        for factor, size in scale_factors(objective, reference).items():
+            if not handles & upstream([factor.value]):
+                scales.append(Scale(size, factor=factor))
+    return scales
+
+
+def restart_collapsed(replayer: Replayer) -> tuple[Replayer, list[Finding]]:
+    """At a scale near zero everything underflows, which hides what drove the scale there."""
+    step, findings = replayer.step, []
+    for scaler in step.scalers:
+        variable = step.variable(scaler.variable)
+        if variable and (now := float(variable.start)) < 1 <= scaler.initial:
+            replayer = replayer.changed(
+                {variable: tf.constant(scaler.initial, variable.start.dtype)}
+            )
+            message = (
+                f"The loss scale has fallen from {scaler.initial:,.0f} to {now:.2g}: step after "
+                "step was skipped for non-finite gradients. The step was replayed from the "
+                "starting scale."
+            )
+            fix = "remove what makes the gradients non-finite, then restart with a new optimizer."
+            findings.append(
+                Finding("error", "loss-scale-collapsed", f"optimizer {scaler.name}", message, fix)
+            )
+    return replayer, findings
+
+
+def lowered(replayer: Replayer, scales: list[Scale], halvings: int) -> Replayer:
+    starts: dict[Variable, tf.Tensor] = {}
+    forced: dict[Value, tf.Tensor] = {}
+    for scale in scales:
+        size = max(scale.value / 2**halvings, min(scale.value, 1.0))
+        if scale.variable:
+            starts[scale.variable] = tf.constant(size, scale.variable.start.dtype)
+        elif scale.factor:
+            value = scale.factor.value
+            size = 1 / size if scale.factor.divides else size
+            # A 16-bit factor is cast down by the op that reads it.
+            dtype = tf.float64 if value.dtype == tf.float64 else tf.float32
+            forced[value] = tf.constant(size, dtype, value.shape)
+    return replayer.changed(starts, forced)
+
+
+def back_off(
+    replayer: Replayer, scales: list[Scale], native: Outcome
+) -> tuple[Replayer, list[Finding]]:
+    """Gradients overflow: go on at the largest scale at which they do not, or else at 1."""
+    step = replayer.step
+    largest = max(scales, key=lambda scale: scale.value)
+    most = math.ceil(math.log2(largest.value))
+
+    def is_finite(halvings: int) -> bool:
+        trial = lowered(replayer, scales, halvings)
+        return not is_spoiled(step, trial.run("trying a lower scale", step.halves, update=False))
+
+    if not is_finite(most):
+        return lowered(replayer, scales, most), []
+    halvings = 1 + bisect.bisect_left(range(1, most), True, key=is_finite)
+    safe = max(largest.value / 2**halvings, 1.0)
+    message = f"Gradients overflow at loss scale {largest.value:,.0f}, and not at {safe:,.0f}."
+    if harm.newly_non_finite(replayer, native):
+        message += " Nothing skips the step, so the inf reaches the variables."
+    elif largest.factor and _is_constant(largest.factor.value):
+        message += " The scale is fixed, so it will not come down."
+    else:
+        message += " This step is skipped, which is routine for a dynamic loss scale."
+        finding = Finding("note", "routine-overflow", place(step), message, "")
+        return lowered(replayer, scales, halvings), [finding]
+    fix = f"use a scale of {safe:,.0f} or less, or a dynamic one (LossScaleOptimizer)."
+    finding = Finding("error", "loss-scale-too-high", place(step), message, fix)
+    return lowered(replayer, scales, halvings), [finding]
+
+
+def _is_constant(value: Value) -> bool:
+    return all(v.parents or v.node.type == "Const" for v in upstream([value]))

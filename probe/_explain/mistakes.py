@@ -1,0 +1,209 @@
+"""Mistakes in a step that are often taken for precision trouble."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from probe._data.finding import Finding
+from probe._explain.kernels import to_numpy
+from probe._explain.location import where
+from probe._explain.program import HALVES, Node, Value, constant_of, downstream, source, upstream
+from probe._explain.replay import Outcome
+from probe._explain.step import Step
+
+_ELEMENTWISE = {"Sub", "AddV2", "Add", "Mul", "RealDiv", "SquaredDifference", "DivNoNan"}
+_NEW_AXIS = {"ExpandDims", "StridedSlice", "Reshape"}
+_RESHAPES = {"Squeeze", "Transpose", *_NEW_AXIS}
+_CLAMPS = {"Minimum", "Maximum", "ClipByValue"}
+_NORMALISING = {"AddV2", "Sub", "RealDiv", "Sum", "Cast", "Identity", *_CLAMPS, *_RESHAPES}
+_LINEAR = {"BiasAdd", "MatMul", "BatchMatMulV2", "Einsum", "Conv2D"}
+_TAKES_LOGITS = {
+    "SoftmaxCrossEntropyWithLogits",
+    "SparseSoftmaxCrossEntropyWithLogits",
+    "LogSoftmax",
+}
+_STEPWISE = {"Round", "Floor", "Ceil", "Sign", "Rint", "StopGradient"}
+_NAMES_SHOWN = 6
+
+
+def find_mistakes(step: Step, native: Outcome, *, is_failing: bool) -> list[Finding]:
+    """`native` must have watched the model's outputs."""
+    in_loss = step.behind_loss - upstream(step.model_outputs)
+    loss_nodes = sorted({value.node for value in in_loss}, key=lambda node: node.order)
+    return [
+        *_broadcasts(step, loss_nodes),
+        *_logits_as_probabilities(step, native, in_loss),
+        *_summed_losses(step, is_failing),
+        *_missing_gradients(step),
+        *_softmax_outputs(step, loss_nodes),
+        *_losses_left_out(step),
+    ]
+
+
+def _broadcasts(step: Step, loss_nodes: list[Node]) -> Iterator[Finding]:
+    for node in loss_nodes:
+        if node.type not in _ELEMENTWISE or not all(
+            v.shape.is_fully_defined() for v in node.inputs
+        ):
+            continue
+        row, column = sorted(node.inputs, key=lambda value: value.shape.rank)
+        shape = tuple(row.shape)
+        if tuple(column.shape) != (*shape, 1) or row.shape.num_elements() == 1:
+            continue
+        # A table of all pairs is built on purpose by adding an axis to a like quantity.
+        is_alike = (row in step.learned) == (column in step.learned)
+        is_same = source(row, _RESHAPES) is source(column, _RESHAPES)
+        if is_same or (
+            is_alike and (source(column).node.type in _NEW_AXIS or _is_reduced(row, column))
+        ):
+            continue
+        yield Finding(
+            "error",
+            "broadcast",
+            where(step, node),
+            f"{node.type} broadcasts shape {shape} against {(*shape, 1)}, giving "
+            f"{tuple(node.outputs[0].shape)}: every sample is paired with every other. Precision "
+            "is not the cause. Keras's own losses match the ranks first, so fit does not show this.",
+            "give both the same shape, with y[..., None] or tf.squeeze.",
+        )
+        return
+
+
+def _is_reduced(*values: Value) -> bool:
+    return all(source(value, _RESHAPES).node.type == "Sum" for value in values)
+
+
+def _logits_as_probabilities(step: Step, native: Outcome, in_loss: set[Value]) -> Iterator[Finding]:
+    for output in step.model_outputs:
+        tensor = native.get(output)
+        values = np.zeros(1) if tensor is None else to_numpy(tensor)
+        low, high = np.nanmin(values, initial=0), np.nanmax(values, initial=0)
+        if low > -0.01 and high < 1.01 and source(output, _RESHAPES).node.type not in _LINEAR:
+            continue
+
+        def keeps_meaning(value: Value, output: Value = output) -> bool:
+            return value is output or (value in in_loss and value.node.type in _NORMALISING)
+
+        reached = downstream([output], keeps_meaning) & in_loss
+        clamped = [value for value in reached if _clamps_to_one(value.node)]
+        logs = [
+            v.node for v in downstream(clamped, keeps_meaning) & in_loss if v.node.type == "Log"
+        ]
+        if logs:
+            yield Finding(
+                "error",
+                "logits-as-probabilities",
+                where(step, min(logs, key=lambda node: node.order)),
+                f"The loss expects probabilities, but is given logits, from {low:.3g} to "
+                f"{high:.3g}. It clips them and takes their log, whose gradient is huge near zero. "
+                "Loss scaling and float32 only hide this.",
+                "pass from_logits=True to the loss.",
+            )
+
+
+def _clamps_to_one(node: Node) -> bool:
+    if node.type not in ("Minimum", "ClipByValue"):
+        return False
+    bound = source(node.inputs[-1]).node
+    if bound.type == "Sub":  # 1 - epsilon
+        bound = source(bound.inputs[0]).node
+    return bound.type == "Const" and bool(np.all(np.abs(constant_of(bound) - 1) < 0.01))
+
+
+def _summed_losses(step: Step, is_failing: bool) -> Iterator[Finding]:
+    for objective in step.objectives:
+        count = objective.target.shape.num_elements() or 1
+        is_averaged = any(factor.divides for factor in objective.factors)
+        if count > 1 and not objective.is_seeded and not is_averaged:
+            yield Finding(
+                "error" if is_failing else "warning",
+                "summed-loss",
+                where(step, objective.loss.node),
+                f"The loss has shape {tuple(objective.target.shape)}, so the tape sums it over "
+                f"{count:,} samples: gradients are {count:,} times those of the mean, and overflow "
+                "that much sooner.",
+                "take the mean in float32: tf.reduce_mean(tf.cast(loss, tf.float32)).",
+            )
+
+
+def _missing_gradients(step: Step) -> Iterator[Finding]:
+    trained = {gradient.variable for gradient in step.gradients}
+    by_cut: dict[Node | None, dict[str, None]] = {}
+    for objective in step.objectives:
+        behind = upstream([objective.target])
+        for gradient in objective.gradients:
+            if gradient.values is None and gradient.variable not in trained:
+                between = downstream([gradient.variable.parameter]) & behind
+                cuts = [value.node for value in between if _cuts_gradient(value)]
+                cut = min(cuts, key=lambda node: node.order, default=None)
+                by_cut.setdefault(cut, {})[gradient.variable.name] = None
+    for cut, names in by_cut.items():
+        listed = ", ".join(list(names)[:_NAMES_SHOWN])
+        listed += f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        message = f"There is no gradient for {listed}. Precision is not the cause:"
+        if cut is None:
+            message += " the loss does not use them, or was computed outside the tape."
+            fix = "compute all of the loss inside the tape, or stop training these variables."
+            yield Finding("warning", "no-gradient", f"variable {listed}", message, fix)
+            continue
+        what = f"the cast to {cut.outputs[0].dtype.name}" if cut.type == "Cast" else cut.type
+        yield Finding(
+            "warning" if cut.type == "StopGradient" else "error",
+            "gradient-cut",
+            f"{where(step, cut)}; variable {listed}",
+            f"{message} {what} lets none through.",
+            "stay in floating point, or pass the gradient around the op with "
+            "x + tf.stop_gradient(f(x) - x).",
+        )
+
+
+def _cuts_gradient(value: Value) -> bool:
+    is_discrete = value.dtype.is_integer or value.dtype.is_bool
+    from_float = any(parent.dtype.is_floating for parent in value.parents)
+    return value.node.type in _STEPWISE or (is_discrete and from_float)
+
+
+def _softmax_outputs(step: Step, loss_nodes: list[Node]) -> Iterator[Finding]:
+    logits = {source(n.inputs[0], _RESHAPES) for n in loss_nodes if n.type in _TAKES_LOGITS}
+    for output in dict.fromkeys(source(value, _RESHAPES) for value in step.model_outputs):
+        if output.node.type != "Softmax":
+            continue
+        if output in logits:
+            yield Finding(
+                "warning",
+                "softmax-twice",
+                where(step, output.node),
+                "The model ends in a softmax, and the loss applies another, which flattens the "
+                "gradients. Precision is not the cause.",
+                "drop the model's softmax, or pass from_logits=False.",
+            )
+        if output.dtype in HALVES:
+            yield Finding(
+                "warning",
+                "half-softmax",
+                where(step, output.node),
+                f"The model's final softmax runs in {output.dtype.name}, where probabilities near "
+                "0 and 1 are rounded off before the loss sees them.",
+                'give the last layer dtype="float32", or output logits and pass from_logits=True.',
+            )
+
+
+def _losses_left_out(step: Step) -> Iterator[Finding]:
+    if not step.objectives:
+        return
+    behind = upstream(objective.target for objective in step.objectives)
+    if behind.intersection(step.program.values(step.trace.notes.extra_losses)):
+        return
+    for name, tensors in step.trace.offered_losses:
+        losses = step.program.values(tensors)
+        if any(value in step.learned for value in losses) and not behind.intersection(losses):
+            yield Finding(
+                "warning",
+                "losses-left-out",
+                f"layer {name}",
+                f"{name}.losses has {len(tensors)} from regularizers or add_loss, and the step's "
+                "loss leaves them out. fit adds them.",
+                "add sum(model.losses) to the loss, inside the tape.",
+            )

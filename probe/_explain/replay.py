@@ -1,0 +1,233 @@
+"""Interpret a step on copies of its variables, with any subset of its ops in float32."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from probe._explain.kernels import (
+    PYTHON_CALLS,
+    VARIABLE_READERS,
+    Kernels,
+    Precision,
+    is_random,
+)
+from probe._explain.program import CALLS, CONDS, LOOPS, Body, Node, Value
+from probe._explain.progress import Progress
+from probe._explain.step import Step, Variable
+
+# A loop that waits for convergence may never end in another precision.
+MAX_ITERATIONS = 100_000
+SIDE_EFFECTS = {"NoOp", "Assert", "PrintV2", "VarIsInitializedOp", "DisableCopyOnRead"}
+_PASS_THROUGH = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "Print"}
+_PASS_THROUGH |= {"CheckNumerics", "CheckNumericsV2", "EnsureShape", "DebugIdentityV2"}
+_TABLE_READERS = {"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"}
+_VARIABLE_WRITERS = ("Assign", "Resource", "RngReadAndSkip", "RngSkip", "Stateful")
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Stands in for a value that `node` could not give, and for everything computed from it."""
+
+    node: Node
+    reason: str
+
+
+@dataclass(frozen=True)
+class Event:
+    """One run of one op. `results` may be changed in place. Variables appear as their values."""
+
+    node: Node
+    inputs: list[Any]
+    dtypes: list[Any]
+    results: list[Any]
+    written: list[Variable]
+
+
+Observer = Callable[[Event], None]
+
+
+@dataclass
+class Outcome:
+    """The watched values, and the variables that were written, each with its last writer."""
+
+    values: dict[Value, Any] = field(default_factory=dict)
+    state: dict[Variable, Any] = field(default_factory=dict)
+    writers: dict[Variable, Node] = field(default_factory=dict)
+    raised: Missing | None = None
+
+    def get(self, value: Value | None) -> Any:
+        """A watched tensor; None if its branch was not taken or it could not be computed."""
+        tensor = self.values.get(value) if value else None
+        return None if isinstance(tensor, Missing) else tensor
+
+
+@dataclass(frozen=True)
+class Replayer:
+    """Replays from the state as found, except for `starts` (variables) and `forced` (values)."""
+
+    step: Step
+    progress: Progress
+    starts: dict[Variable, Any] = field(default_factory=dict)
+    forced: dict[Value, Any] = field(default_factory=dict)
+    kernels: Kernels = field(default_factory=Kernels)
+    draws: dict[tuple[Node, int], list[Any]] = field(default_factory=dict)
+
+    def start_of(self, variable: Variable) -> Any:
+        return self.starts.get(variable, variable.start)
+
+    def changed(
+        self, starts: dict[Variable, Any] | None = None, forced: dict[Value, Any] | None = None
+    ) -> Replayer:
+        return dataclasses.replace(
+            self, starts=self.starts | (starts or {}), forced=self.forced | (forced or {})
+        )
+
+    def run(
+        self,
+        purpose: str,
+        native: Collection[Node] = (),
+        *,
+        others: Precision = Precision.FLOAT32,
+        observer: Observer | None = None,
+        watch: Collection[Value] = (),
+        update: bool = True,
+    ) -> Outcome:
+        """Replay with the `native` ops as written. Without `update`, stop at the gradients."""
+        self.progress.begin(purpose)
+        return _Replay(self, frozenset(native), others, observer, watch).run(update)
+
+
+class _Replay:
+    def __init__(
+        self,
+        replayer: Replayer,
+        native: frozenset[Node],
+        others: Precision,
+        observer: Observer | None,
+        watch: Collection[Value],
+    ) -> None:
+        step = replayer.step
+        self.replayer, self.native, self.others, self.observer = replayer, native, others, observer
+        self.outcome = Outcome()
+        self.results = {*step.losses, *(v for g in step.gradients for v in g.parts)}
+        self.watched = {*watch, *self.results, *(v for g in step.applied for v in g.parts)}
+        self.watched |= {f.value for objective in step.objectives for f in objective.factors}
+        self.draw_counts: collections.Counter[Node] = collections.Counter()
+
+    def run(self, update: bool) -> Outcome:
+        step = self.replayer.step
+        main = step.program.main
+        if not update:
+            last = max((value.node.order for value in self.results), default=0)
+            main = Body(main.parameters, [node for node in main.nodes if node.order <= last], [])
+        inputs = step.inputs | {variable.parameter: variable for variable in step.variables}
+        self._run_body(main, list(inputs.values()))
+        return self.outcome
+
+    def _run_body(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
+        live: dict[Value, Any] = {}
+        self._bind(live, body.parameters, arguments)
+        for node in body.nodes:
+            self._bind(live, node.outputs, self._run_node(node, [live[v] for v in node.inputs]))
+            for value in node.last_use_of:
+                del live[value]
+        return [live[value] for value in body.results]
+
+    def _bind(self, live: dict[Value, Any], values: list[Value], tensors: Sequence[Any]) -> None:
+        for value, tensor in zip(values, tensors, strict=True):
+            live[value] = self.replayer.forced.get(value, tensor)
+            if value in self.watched:
+                self.outcome.values[value] = live[value]
+
+    def _run_node(self, node: Node, inputs: list[Any]) -> list[Any]:
+        count = len(node.outputs)
+        if node.bodies:
+            return self._run_control_flow(node, inputs)
+        if node.type in _PASS_THROUGH:
+            return inputs[:count]
+        is_only_logging = node.type in PYTHON_CALLS and not any(v.children for v in node.outputs)
+        if node.type in SIDE_EFFECTS or is_only_logging or node.is_recording:
+            return [Missing(node, "it is run only for its side effects")] * count
+        missing = next((x for x in inputs if isinstance(x, Missing)), None)
+        if missing or not _is_safe(node, inputs):
+            reason = "it would change something that cannot be copied, such as an iterator"
+            return [missing or Missing(node, reason)] * count
+        try:
+            return self._run_kernel(node, inputs)
+        except tf.errors.OpError as error:
+            missing = Missing(node, re.sub(r"\{\{.*?\}\} *", "", error.message).split("\n")[0])
+            self.outcome.raised = self.outcome.raised or missing
+            return [missing] * count
+
+    def _run_kernel(self, node: Node, arguments: list[Any]) -> list[Any]:
+        self.replayer.progress.tick()
+        inputs, dtypes, variables = [], [], []
+        for value, argument in zip(node.inputs, arguments, strict=True):
+            if isinstance(argument, Variable):
+                variables.append(argument)
+                inputs.append(self.outcome.state.get(argument, self.replayer.start_of(argument)))
+                dtypes.append(argument.start.dtype)
+            else:
+                inputs.append(argument)
+                dtypes.append(value.dtype)
+        results = self._compute(node, inputs, dtypes)
+        count = len(node.outputs)
+        written = variables if len(results) > count else []
+        if self.observer:
+            self.observer(Event(node, inputs, dtypes, results, written))
+        for variable, tensor in zip(written, results[count:], strict=True):
+            self.outcome.state[variable] = tensor
+            self.outcome.writers[variable] = node
+        return results[:count]
+
+    def _compute(self, node: Node, inputs: list[Any], dtypes: list[Any]) -> list[Any]:
+        kernels, draws = self.replayer.kernels, self.replayer.draws
+        precision = Precision.NATIVE if node in self.native else self.others
+        if not is_random(node) or node.type.startswith("Stateless"):
+            return kernels.run(node, inputs, dtypes, precision)
+        # Every replay must see the same dropout mask.
+        key = (node, self.draw_counts[node])
+        self.draw_counts[node] += 1
+        if key not in draws:
+            draws[key] = kernels.run(node, inputs, dtypes, precision)
+        return list(draws[key])
+
+    def _run_control_flow(self, node: Node, inputs: list[Any]) -> list[Any]:
+        if node.type in CALLS:
+            return self._run_body(node.bodies[0], inputs)
+        if node.type in LOOPS:
+            return self._run_loop(node, inputs)
+        choice, *arguments = inputs
+        if isinstance(choice, Missing):
+            return [choice] * len(node.outputs)
+        index = int(not choice.numpy().all()) if node.type in CONDS else int(choice)
+        is_listed = 0 <= index < len(node.bodies)
+        return self._run_body(node.bodies[index if is_listed else -1], arguments)
+
+    def _run_loop(self, node: Node, state: list[Any]) -> list[Any]:
+        condition, body = node.bodies
+        for _ in range(MAX_ITERATIONS):
+            (proceed,) = self._run_body(condition, state)
+            if isinstance(proceed, Missing):
+                return [proceed] * len(state)
+            if not proceed:
+                return state
+            state = self._run_body(body, state)
+        return [Missing(node, f"it had not ended after {MAX_ITERATIONS:,} rounds")] * len(state)
+
+
+def _is_safe(node: Node, inputs: list[Any]) -> bool:
+    """Whether the op leaves the world outside the replay as it is."""
+    resources = [x for x, v in zip(inputs, node.inputs, strict=True) if v.dtype == tf.resource]
+    if not resources:
+        return not node.type.startswith(("Write", "Save", "Collective", "Nccl"))
+    if all(isinstance(resource, Variable) for resource in resources):
+        return node.type in VARIABLE_READERS or node.type.startswith(_VARIABLE_WRITERS)
+    return node.type in _TABLE_READERS
