@@ -1,0 +1,93 @@
+#include "cpu/scan.h"
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+
+namespace probe::cpu {
+namespace {
+
+// Large enough to hide the cost of claiming it, small enough that threads finish together.
+constexpr int64_t kTaskBytes = 512 << 10;
+// Waking a thread takes about as long as scanning this much.
+constexpr int64_t kBytesPerThread = 1 << 20;
+
+// The inputs laid end to end and cut into tasks, which splits large ones and groups small ones.
+class Job {
+ public:
+  Job(const std::vector<Input>& inputs, const Limits& limits, int64_t* records, Kernel kernel)
+      : inputs_(inputs.data()), limits_(limits), records_(records), kernel_(kernel) {
+    starts_.reserve(inputs.size() + 1);
+    starts_.push_back(0);
+    for (const Input& input : inputs) {
+      // Padded, so that a cut never falls inside a value or shifts its alignment.
+      const int64_t padded = (input.size * BytesPerValue(input.dtype) + 63) / 64 * 64;
+      starts_.push_back(starts_.back() + padded);
+    }
+    tasks_ = unfinished_ = (bytes() + kTaskBytes - 1) / kTaskBytes;
+  }
+
+  int64_t bytes() const { return starts_.back(); }
+
+  // A thread that arrives late claims nothing, and so touches none of the caller's memory.
+  void Work() {
+    for (int64_t task; (task = next_task_.fetch_add(1)) < tasks_;) {
+      ScanBytes(task * kTaskBytes, std::min((task + 1) * kTaskBytes, bytes()));
+      std::lock_guard lock(mutex_);
+      if (--unfinished_ == 0) finished_.notify_all();
+    }
+  }
+
+  void Wait() {
+    std::unique_lock lock(mutex_);
+    finished_.wait(lock, [&] { return unfinished_ == 0; });
+  }
+
+ private:
+  void ScanBytes(int64_t begin, int64_t end) {
+    size_t i = std::upper_bound(starts_.begin(), starts_.end(), begin) - starts_.begin() - 1;
+    for (; starts_[i] < end; ++i) {
+      const Input& input = inputs_[i];
+      const Thresholds& thresholds = limits_.by_dtype[static_cast<int>(input.dtype)];
+      int64_t* record = records_ + i * kRecordWidth;
+      if (begin <= starts_[i] && starts_[i + 1] <= end) {
+        kernel_(input, thresholds, record);
+        continue;
+      }
+      const int width = BytesPerValue(input.dtype);
+      const int64_t first = std::max<int64_t>(begin - starts_[i], 0) / width;
+      const int64_t last = std::min((end - starts_[i]) / width, input.size);
+      int64_t part[kRecordWidth] = {};
+      kernel_({static_cast<const char*>(input.data) + first * width, last - first, input.dtype},
+              thresholds, part);
+      std::lock_guard lock(mutex_);
+      Merge(record, part);
+    }
+  }
+
+  const Input* const inputs_;
+  const Limits limits_;
+  int64_t* const records_;
+  const Kernel kernel_;
+  std::vector<int64_t> starts_;
+  int64_t tasks_, unfinished_;
+  std::atomic<int64_t> next_task_{0};
+  std::mutex mutex_;
+  std::condition_variable finished_;
+};
+
+}  // namespace
+
+void Scan(const std::vector<Input>& inputs, const Limits& limits, int64_t* records,
+          const Pool& pool, Kernel kernel) {
+  std::fill_n(records, inputs.size() * kRecordWidth, 0);
+  const auto job = std::make_shared<Job>(inputs, limits, records, kernel);
+  const int64_t threads = std::min<int64_t>(pool.threads, job->bytes() / kBytesPerThread);
+  for (int64_t i = 1; i < threads; ++i) pool.schedule([job] { job->Work(); });
+  job->Work();
+  job->Wait();
+}
+
+}  // namespace probe::cpu

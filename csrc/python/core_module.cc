@@ -1,0 +1,120 @@
+// probe._lib._core: scanning host arrays, and packing records.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <system_error>
+#include <thread>
+
+#include "cpu/scan.h"
+#include "storage/packing.h"
+
+namespace py = pybind11;
+
+namespace probe {
+namespace {
+
+using Int64Array = py::array_t<int64_t, py::array::c_style>;
+
+cpu::Kernel KernelNamed(const std::string& name) {
+  for (const cpu::InstructionSet& set : cpu::SupportedInstructionSets()) {
+    if (name == set.name) return set.kernel;
+  }
+  throw py::value_error("this processor cannot run the " + name + " kernel");
+}
+
+Int64Array Scan(const std::vector<py::array>& arrays, const std::vector<int>& dtypes,
+                const std::array<int64_t, kLimitWords>& limits, int threads,
+                const std::string& instruction_set) {
+  std::vector<Input> inputs;
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const auto dtype = static_cast<DType>(dtypes.at(i));
+    if (!(arrays[i].flags() & py::array::c_style) || dtypes[i] < 0 || dtypes[i] >= kDTypes ||
+        arrays[i].itemsize() != BytesPerValue(dtype)) {
+      throw py::value_error("arrays must be contiguous and of the stated dtypes");
+    }
+    inputs.push_back({arrays[i].data(), arrays[i].size(), dtype});
+  }
+  const cpu::Kernel kernel = KernelNamed(instruction_set);
+  Int64Array records({inputs.size(), size_t{kRecordWidth}});
+  int64_t* out = records.mutable_data();
+  {
+    py::gil_scoped_release released;
+    std::vector<std::thread> helpers;
+    const auto start = [&](std::function<void()> task) {
+      try {
+        helpers.emplace_back(std::move(task));
+      } catch (const std::system_error&) {
+        // No thread to be had: the caller does its share.
+      }
+    };
+    cpu::Scan(inputs, LimitsFromWords(limits.data()), out, {threads, start}, kernel);
+    for (std::thread& helper : helpers) helper.join();
+  }
+  return records;
+}
+
+// Step i is rows[begins[i]:ends[i]], and goes at `first_position` + i.
+void AddSteps(storage::Packer& packer, int64_t first_position, const Int64Array& rows,
+              const std::vector<int64_t>& begins, const std::vector<int64_t>& ends) {
+  if (rows.ndim() != 2 || rows.shape(1) != storage::kRowWidth) {
+    throw py::value_error("rows have the wrong width");
+  }
+  const int64_t* data = rows.data();
+  const int64_t count = rows.shape(0);
+  py::gil_scoped_release released;
+  for (size_t i = 0; i < begins.size(); ++i) {
+    if (begins[i] < 0 || begins[i] > ends.at(i) || ends[i] > count) {
+      throw std::out_of_range("a step lies outside the rows");
+    }
+    packer.AddStep(first_position + i, data + begins[i] * storage::kRowWidth, ends[i] - begins[i]);
+  }
+}
+
+py::list Take(storage::Packer& packer) {
+  py::list segments;
+  for (const std::string& segment : packer.Take()) segments.append(py::bytes(segment));
+  return segments;
+}
+
+Int64Array Adopt(std::vector<int64_t>&& values) {
+  auto* owned = new std::vector<int64_t>(std::move(values));
+  const py::capsule owner(owned, [](void* v) { delete static_cast<std::vector<int64_t>*>(v); });
+  return Int64Array(owned->size(), owned->data(), owner);
+}
+
+py::tuple Unpack(const std::vector<std::string_view>& segments,
+                 const std::vector<int64_t>& first_positions, size_t expected_rows) {
+  std::vector<int64_t> positions, records;
+  {
+    py::gil_scoped_release released;
+    records.reserve(expected_rows * kRecordWidth);
+    for (size_t i = 0; i < segments.size(); ++i) {
+      if (!storage::Unpack(segments[i], first_positions.at(i), positions, records)) {
+        throw std::invalid_argument("a segment is malformed");
+      }
+    }
+  }
+  return py::make_tuple(Adopt(std::move(positions)), Adopt(std::move(records)));
+}
+
+}  // namespace
+}  // namespace probe
+
+PYBIND11_MODULE(_core, module) {
+  using namespace probe;
+  module.def("scan", Scan);
+  module.def("active_instruction_set", [] { return cpu::ActiveInstructionSet().name; });
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const cpu::InstructionSet& set : cpu::SupportedInstructionSets())
+      names.push_back(set.name);
+    return names;
+  });
+  py::class_<storage::Packer>(module, "Packer", py::module_local())
+      .def(py::init())
+      .def("add_steps", AddSteps)
+      .def("take", Take);
+  module.def("unpack", Unpack);
+}

@@ -1,0 +1,42 @@
+"""probe.scan: the statistics of arrays, wherever they live."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from probe._data import formats
+from probe._data.stats import Stats, stats_from_records
+from probe._scan.device import is_on_device, scan_on_device
+from probe._scan.host import scan_on_host, stored_values
+
+
+def scan(x: Any, *, target: str = "float16", scale: float = 1.0) -> Any:
+    """Count what a cast of `x * scale` to `target` would lose, and bin the exponents of `x`.
+
+    `x` is a NumPy or CuPy array, an eager TensorFlow tensor or a DLPack exporter, and gives a
+    `Stats`. A list or dict of them gives a list or dict; None in one stays None.
+    """
+    if isinstance(x, Mapping):
+        found = _scan_all(list(x.values()), [f"x[{key!r}]" for key in x], target, scale)
+        return dict(zip(x, found, strict=True))
+    if isinstance(x, list | tuple):
+        return _scan_all(list(x), [f"x[{i}]" for i in range(len(x))], target, scale)
+    if x is None:
+        raise TypeError("x is None; probe scans floating-point arrays")
+    return _scan_all([x], ["x"], target, scale)[0]
+
+
+def _scan_all(items: list[Any], labels: list[str], target: str, scale: float) -> list[Stats | None]:
+    limits = formats.limits(target, scale)
+    arrays = {i: stored_values(x, labels[i]) for i, x in enumerate(items) if x is not None}
+    on_device = {i for i, array in arrays.items() if is_on_device(array)}
+    found: dict[int, Stats] = {}
+    for group, scanner in ((arrays.keys() - on_device, scan_on_host), (on_device, scan_on_device)):
+        if indices := sorted(group):
+            records, dtypes = scanner(
+                [arrays[i] for i in indices], [labels[i] for i in indices], limits
+            )
+            stats = stats_from_records(records, dtypes, target, float(scale))
+            found.update(zip(indices, stats, strict=True))
+    return [found.get(i) for i in range(len(items))]

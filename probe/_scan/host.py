@@ -1,0 +1,82 @@
+"""Scanning arrays in host memory."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from probe._data.formats import DTYPES, dtype_code
+from probe._native import load_module
+from probe._scan.host_dlpack import from_dlpack
+
+_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+
+
+def stored_values(x: Any, label: str) -> Any:
+    """The dense tensor inside a TensorFlow or Keras container; anything else as it is."""
+    if isinstance(x, np.ndarray) or "tensorflow" not in sys.modules:
+        return x
+    from probe._tensors import dense_values, is_tensorflow_value
+
+    if not is_tensorflow_value(x):
+        return x
+    tensor = dense_values(x, label)
+    if not hasattr(tensor, "numpy"):
+        raise TypeError(f"{label} is symbolic; inside a tf.function use Probe.record, not scan")
+    return tensor
+
+
+def scan_on_host(
+    arrays: list[Any],
+    labels: list[str],
+    limits: tuple[int, ...],
+    *,
+    instruction_set: str | None = None,
+    threads: int | None = None,
+) -> tuple[np.ndarray, list[int]]:
+    """The arrays' records and dtype codes."""
+    core = load_module("_core")
+    flat = [_contiguous(_as_numpy(x, label)) for x, label in zip(arrays, labels, strict=True)]
+    dtypes = [
+        _CODES[x.dtype] if x.dtype in _CODES else dtype_code(x.dtype.name, label)
+        for x, label in zip(flat, labels, strict=True)
+    ]
+    kernel = instruction_set or core.active_instruction_set()
+    return core.scan(flat, dtypes, limits, threads or _cores(), kernel), dtypes
+
+
+def _cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _as_numpy(x: Any, label: str) -> np.ndarray:
+    if isinstance(x, np.ma.MaskedArray):
+        return x.compressed()
+    if isinstance(x, np.ndarray | np.generic | float | int | complex):
+        return np.asarray(x)
+    tf = sys.modules.get("tensorflow")
+    if tf is not None and isinstance(x, tf.Tensor):
+        # NumPy's own conversion copies a bfloat16 tensor; its bits come through a buffer.
+        dtype = DTYPES[dtype_code(x.dtype.name, label)]
+        bits = tf.bitcast(x, tf.uint16) if dtype.itemsize == 2 else x
+        return np.asarray(memoryview(bits)).view(dtype)
+    if hasattr(x, "__dlpack__"):
+        return from_dlpack(x, label)
+    if hasattr(x, "__array__"):
+        return np.asarray(x)
+    raise TypeError(f"{label} is a {type(x).__name__}; probe scans floating-point arrays")
+
+
+def _contiguous(x: np.ndarray) -> np.ndarray:
+    """The same values in any order, so that transposed and reversed arrays need no copy."""
+    if not x.dtype.isnative:
+        x = x.astype(x.dtype.newbyteorder("="))
+    if x.flags.c_contiguous:
+        return x
+    forwards = x[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)]
+    return np.ascontiguousarray(forwards.ravel(order="K"))
