@@ -1,1 +1,65 @@
-"""A numerics probe for TensorFlow mixed-precision training."""
+"""A numerics probe for TensorFlow mixed-precision training.
+
+Importing it loads neither TensorFlow nor CuPy; the names that need them load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from probe._data.errors import NumericsError
+from probe._data.finding import Finding
+from probe._data.record import EXPONENTS
+from probe._data.stats import Stats
+from probe._run import Run, load, runs
+from probe._scan import scan
+
+if TYPE_CHECKING:
+    from probe._capture.callback import Callback
+    from probe._capture.watcher import Probe
+    from probe._diagnosis.compare import compare
+    from probe._explain import explain, explain_speed
+    from probe._overhead import overhead
+
+__version__ = "0.1.0"
+__all__ = [
+    "EXPONENTS",
+    "Callback",
+    "Finding",
+    "NumericsError",
+    "Probe",
+    "Run",
+    "Stats",
+    "compare",
+    "explain",
+    "explain_speed",
+    "load",
+    "overhead",
+    "runs",
+    "scan",
+]
+
+_LAZY = {
+    "Callback": "_capture.callback",
+    "Probe": "_capture.watcher",
+    "compare": "_diagnosis.compare",
+    "explain": "_explain",
+    "explain_speed": "_explain",
+    "overhead": "_overhead",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'probe' has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f"probe.{_LAZY[name]}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("tensorflow", "keras"):
+            raise
+        message = f"probe.{name} needs TensorFlow: pip install tensorflow"
+        raise ModuleNotFoundError(message, name="tensorflow") from None
+    return getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

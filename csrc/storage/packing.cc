@@ -1,0 +1,122 @@
+#include "storage/packing.h"
+
+#include <utility>
+
+namespace probe::storage {
+namespace {
+
+constexpr int kMaxVarintBytes = 10;
+
+char* PutVarint(char* out, uint64_t value) {
+  for (; value >= 0x80; value >>= 7) *out++ = static_cast<char>(value | 0x80);
+  *out++ = static_cast<char>(value);
+  return out;
+}
+
+bool EightZeros(const int64_t* at) {
+  int64_t any = 0;
+  for (int i = 0; i < 8; ++i) any |= at[i];
+  return any == 0;
+}
+
+void Pack(int64_t position_delta, const int64_t* record, std::string& segment) {
+  int first = 0, end = kBins;
+  while (first < end && EightZeros(record + end - 8)) end -= 8;
+  while (first < end && EightZeros(record + first)) first += 8;
+  while (first < end && record[end - 1] == 0) --end;
+  while (first < end && record[first] == 0) ++first;
+
+  char bytes[(kRecordWidth + 2) * kMaxVarintBytes];
+  char* out = PutVarint(bytes, position_delta);
+  out = PutVarint(out, first);
+  out = PutVarint(out, end - first);
+  for (int bin = first; bin < end; ++bin) out = PutVarint(out, record[bin]);
+  for (int field = kZeros; field < kMinKey; ++field) out = PutVarint(out, record[field]);
+  if (first < end) {
+    out = PutVarint(out, MinKey(record[kMinKey]));  // its own inverse
+    out = PutVarint(out, record[kMaxKey]);
+  }
+  segment.append(bytes, out - bytes);
+}
+
+class VarintReader {
+ public:
+  explicit VarintReader(std::string_view bytes) : rest_(bytes) {}
+  bool done() const { return rest_.empty(); }
+  bool ok() const { return ok_; }
+
+  // Every stored number fits in 63 bits.
+  int64_t Next() {
+    int64_t value = 0;
+    for (int shift = 0; shift < 63 && !rest_.empty(); shift += 7) {
+      const auto byte = static_cast<unsigned char>(rest_.front());
+      rest_.remove_prefix(1);
+      value |= int64_t{byte & 0x7f} << shift;
+      if (byte < 0x80) return value;
+    }
+    ok_ = false;
+    return 0;
+  }
+
+ private:
+  std::string_view rest_;
+  bool ok_ = true;
+};
+
+}  // namespace
+
+void Packer::AddStep(int64_t position, const int64_t* rows, int64_t count) {
+  const int64_t* const end = rows + count * kRowWidth;
+  for (const int64_t* row = rows; row != end; row += kRowWidth) {
+    const auto number = static_cast<size_t>(row[kRecordWidth]);
+    if (number >= series_.size()) series_.resize(number + 1);
+    Series& series = series_[number];
+    if (!series.row) {
+      series.row = row;
+      continue;
+    }
+    if (series.merged.empty()) series.merged.assign(series.row, series.row + kRecordWidth);
+    Merge(series.merged.data(), row);
+  }
+  for (const int64_t* row = rows; row != end; row += kRowWidth) {
+    Series& series = series_[row[kRecordWidth]];
+    if (!std::exchange(series.row, nullptr)) continue;
+    Pack(position - std::exchange(series.last_position, position),
+         series.merged.empty() ? row : series.merged.data(), series.segment);
+    series.merged.clear();
+  }
+}
+
+std::vector<std::string> Packer::Take() {
+  std::vector<std::string> segments;
+  for (Series& series : series_) segments.push_back(std::move(series.segment));
+  series_.clear();
+  return segments;
+}
+
+bool Unpack(std::string_view segment, int64_t first_position, std::vector<int64_t>& positions,
+            std::vector<int64_t>& records) {
+  VarintReader reader(segment);
+  auto position = static_cast<uint64_t>(first_position);
+  while (!reader.done()) {
+    position += reader.Next();
+    const int64_t first = reader.Next(), bins = reader.Next();
+    if (first > kBins || bins > kBins - first) return false;
+    int64_t record[kRecordWidth] = {};
+    uint64_t size = 0;
+    for (int64_t bin = first; bin < first + bins; ++bin) size += record[bin] = reader.Next();
+    for (int field = kZeros; field <= kInfs; ++field) size += record[field] = reader.Next();
+    for (int field = kOverflow; field < kMinKey; ++field) record[field] = reader.Next();
+    record[kSize] = static_cast<int64_t>(size);
+    if (bins) {
+      record[kMinKey] = MinKey(reader.Next());
+      record[kMaxKey] = reader.Next();
+    }
+    if (!reader.ok()) return false;
+    positions.push_back(static_cast<int64_t>(position));
+    records.insert(records.end(), record, record + kRecordWidth);
+  }
+  return true;
+}
+
+}  // namespace probe::storage

@@ -1,0 +1,1 @@
+"""Recording from inside a TensorFlow step."""

@@ -1,0 +1,46 @@
+"""Looking over a run while it is recorded."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from probe._capture.channel import Channel
+from probe._capture.pacer import Pacer
+from probe._data.finding import Finding
+from probe._warn import logger
+
+# A review waits for this many times as long as the last one took.
+_CALM_PAUSE, _ALARMED_PAUSE = 1000, 20
+
+
+class Monitor:
+    """Logs each kind of error in a run once."""
+
+    def __init__(self, channel: Channel, pacer: Pacer) -> None:
+        self.errors: dict[str, Finding] = {}
+        self._channel, self._pacer = channel, pacer
+        self._lock = threading.Lock()
+        self._steps = self._nonfinite_steps = 0
+        self._reviewed_at, self._cost = time.monotonic(), 0.002
+
+    def is_due(self) -> bool:
+        is_alarmed = self._channel.nonfinite_steps > self._nonfinite_steps
+        pause = self._cost * (_ALARMED_PAUSE if is_alarmed else _CALM_PAUSE)
+        return time.monotonic() - self._reviewed_at >= max(pause, 0.5)
+
+    def review(self) -> None:
+        with self._lock:
+            with self._pacer.lock:
+                channel = self._channel
+                if channel.steps == self._steps:
+                    return
+                self._steps, self._nonfinite_steps = channel.steps, channel.nonfinite_steps
+                channel.flush()
+                run = channel.recent()
+            started = time.thread_time()
+            for finding in run.findings():
+                if finding.severity == "error" and finding.kind not in self.errors:
+                    self.errors[finding.kind] = finding
+                    logger.error("probe%s:\n%s", f" ({run.label})" if run.label else "", finding)
+            self._reviewed_at, self._cost = time.monotonic(), time.thread_time() - started

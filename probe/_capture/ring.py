@@ -1,0 +1,121 @@
+"""The log on the device, where records wait to be drained.
+
+A row is a record and then a tag. A tag of 0 or more names the record's series. A negative tag marks
+the end of a step, and names its channel; that row holds the step's fields in place of a record.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from probe._data import record
+from probe._internals import graphs
+
+TAG = record.WIDTH
+STEP, LOSS, LOSS_SCALE, OPTIMIZER_SKIPS, GRADIENTS = range(5)
+
+_SMALLEST, _LARGEST, _STEPS_HELD = 1 << 14, 1 << 16, 256
+_SLICE_ROWS = 1024  # stays in the L2 cache between being gathered and being packed
+
+
+def capacity_for(rows_per_step: int) -> int:
+    return max(_SMALLEST, min(_STEPS_HELD * rows_per_step, _LARGEST), 4 * rows_per_step)
+
+
+def read_int64(handle: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64)
+
+
+def add_int64(handle: tf.Tensor, amount: tf.Tensor | int) -> tf.Operation | None:
+    value = tf.convert_to_tensor(amount, tf.int64)
+    return tf.raw_ops.AssignAddVariableOp(resource=handle, value=value)
+
+
+def after(*operations: tf.Operation | tf.Tensor | None) -> tf.control_dependencies:
+    return tf.control_dependencies([op for op in operations if op is not None])
+
+
+class Ring:
+    """One replica's log. Steps write it without waiting, so a late reader loses the oldest rows."""
+
+    def __init__(self, capacity: int, device: str | None) -> None:
+        self.capacity = capacity
+        with tf.init_scope(), tf.device(device) if device else contextlib.nullcontext():
+            self._rows = graphs.hidden_variable(tf.zeros([capacity, TAG + 1], tf.int64))
+            self._written = graphs.hidden_variable(tf.zeros([], tf.int64))
+        self.device: str = self._rows.device
+        self._read = 0
+        self._longest_append = 0
+        # TensorFlow does not order stateful ops in every graph that it builds for a gradient.
+        self._last_append: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
+
+    def new_counter(self, start: int) -> tf.Tensor:
+        with tf.init_scope(), tf.device(self.device):
+            return graphs.hidden_variable(tf.constant(start, tf.int64))
+
+    def append(
+        self,
+        records: tf.Tensor | None,
+        series: Sequence[int],
+        enabled: tf.Tensor | None,
+        step_end: tf.Tensor | None = None,
+    ) -> tf.Operation | None:
+        """Add `records` unless `enabled` is 0, and then the row `step_end`."""
+        count = len(series)
+        if count >= self.capacity:
+            raise ValueError(f"{count:,} tensors do not fit a buffer made for far fewer")
+        self._longest_append = max(self._longest_append, count + 1)
+        graph = graphs.current_graph()
+        previous = None
+        if graph is not None and graph in self._last_append:
+            previous = graph.get_operation_by_name(self._last_append[graph])
+        with after(previous):
+            start = read_int64(self._written)
+        added = tf.constant(count, tf.int64) if enabled is None else enabled * count
+        write = None
+        if records is not None:
+            tags = tf.constant(np.array(series, np.int64)[:, None])
+            write = self._write(start + np.arange(count), tf.concat([records, tags], 1))
+        if step_end is not None:
+            with after(write):
+                write = self._write(tf.reshape(start + added, [1]), step_end)
+            added += 1
+        with after(write):
+            done = add_int64(self._written, added)
+        if graph is not None and done is not None:
+            self._last_append[graph] = done.name
+        return done
+
+    def _write(self, positions: tf.Tensor, rows: tf.Tensor) -> tf.Operation | None:
+        indices = positions % self.capacity
+        return tf.raw_ops.ResourceScatterUpdate(resource=self._rows, indices=indices, updates=rows)
+
+    def drain(self) -> Iterator[tuple[np.ndarray, bool]]:
+        """The unread rows in slices, each with whether rows were lost just before it."""
+        end = self._count_written()
+        while self._read < end:
+            start = max(self._read, min(self._oldest_intact(end), end - 1))
+            stop = min(start + _SLICE_ROWS, end)
+            rows = self._gather(start, stop)
+            # Steps may have lapped these rows while they were being copied.
+            intact = max(start, min(self._oldest_intact(self._count_written()), stop))
+            lost, self._read = intact > self._read, stop
+            yield rows[intact - start :], lost
+
+    def _oldest_intact(self, written: int) -> int:
+        return written + self._longest_append - self.capacity
+
+    def _count_written(self) -> int:
+        with tf.init_scope(), tf.device(self.device):
+            return int(read_int64(self._written))
+
+    def _gather(self, start: int, stop: int) -> np.ndarray:
+        with tf.init_scope(), tf.device(self.device):
+            indices = np.arange(start, stop) % self.capacity
+            rows = tf.raw_ops.ResourceGather(resource=self._rows, indices=indices, dtype=tf.int64)
+            return np.asarray(memoryview(rows))

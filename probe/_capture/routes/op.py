@@ -1,0 +1,26 @@
+"""The custom op: for eager and graph mode, in the TensorFlow version it was built against."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+
+import tensorflow as tf
+
+from probe._native import library_path
+
+
+@functools.cache
+def _library() -> ModuleType:
+    version = ".".join(tf.__version__.split(".")[:2])
+    path = library_path(f"libprobe_tf_{version}.so")
+    if path is None:
+        raise RuntimeError(f"it was not built for TensorFlow {version}")
+    library = tf.load_op_library(str(path))
+    tf.no_gradient("ProbeScan")
+    return library
+
+
+def scan(tensors: Sequence[tf.Tensor], limits: tuple[int, ...], enabled: tf.Tensor) -> tf.Tensor:
+    return _library().probe_scan(enabled, list(tensors), limits=list(limits))

@@ -1,0 +1,50 @@
+"""Knowing the scale that a step's loss was multiplied by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from probe._internals import graphs, keras_parts
+from probe._warn import WarnOnce
+
+SCALING_METHODS = ("scale_loss", "get_scaled_loss")
+
+
+class _Scaling(NamedTuple):
+    graph: tf.Graph | None
+    scale: Any
+    loss: Any
+    scaled_loss: Any
+
+
+class Scalings:
+    """Notes the scale as it is used, because the optimizer may change it before `record`."""
+
+    def __init__(self, warn: WarnOnce) -> None:
+        self._warn = warn
+        self._latest: dict[tuple[int, int], _Scaling] = {}
+
+    def scale_loss(self, method: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
+        """An interceptor for SCALING_METHODS."""
+        scaled = method(optimizer, loss)
+        if not tf.distribute.in_cross_replica_context():
+            with self._warn.on_failure("read the loss scale"), graphs.untaped():
+                scaling = _Scaling(
+                    graphs.current_graph(), keras_parts.loss_scale(optimizer), loss, scaled
+                )
+                self._latest[id(optimizer), graphs.replica_id()] = scaling
+        return scaled
+
+    def unscaled(self, optimizer: Any, loss: Any) -> Any:
+        """The loss that `optimizer` scaled to give this one; failing that, this one."""
+        scaling = self._latest.get((id(optimizer), graphs.replica_id()))
+        return scaling.loss if scaling and scaling.scaled_loss is loss else loss
+
+    def take_scale(self, optimizer: Any) -> Any:
+        scaling = self._latest.pop((id(optimizer), graphs.replica_id()), None)
+        if scaling and graphs.is_within(scaling.graph):
+            return scaling.scale
+        return keras_parts.loss_scale(optimizer)

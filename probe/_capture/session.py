@@ -1,0 +1,137 @@
+"""What Probe, Callback and `probe run` have in common: recording, from opening to closing."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import tensorflow as tf
+
+from probe._capture import routes
+from probe._capture.intercept import Interceptions
+from probe._capture.layers import LayerTaps
+from probe._capture.monitor import Monitor
+from probe._capture.options import Options
+from probe._capture.recorder import NAME_SCOPE, Recorder
+from probe._capture.scaling import SCALING_METHODS, Scalings
+from probe._capture.taps import Taps
+from probe._data.errors import NumericsError
+from probe._data.finding import Findings
+from probe._internals import keras_parts
+from probe._run import Run
+
+_open: set[Session] = set()
+os.register_at_fork(after_in_child=_open.clear)
+
+
+@atexit.register
+def _close_all() -> None:
+    for session in list(_open):
+        session.close()
+
+
+class Session:
+    def __init__(self, options: Options, model: Any, *, raises: bool = True) -> None:
+        """`raises` is False if the caller will act on `stop_on_error` itself."""
+        routes.requested()
+        self.options, self.model = options, model
+        self.is_open = False
+        self.recorder = Recorder(options, self._before_launch)
+        self.warn = self.recorder.warn
+        self.taps = Taps(self.recorder)
+        self.scalings = Scalings(self.warn)
+        self.interceptions = Interceptions()
+        self._layers = LayerTaps(self.taps, options, model)
+        self._monitors: list[Monitor] = []
+        self._raises = raises and options.stop_on_error
+        self._launches = 0
+
+    def open(self) -> None:
+        self.is_open = True
+        _open.add(self)
+        self.recorder.pacer.start(self._after_drain)
+        for package in keras_parts.loaded_packages():
+            self.watch(package)
+
+    def watch(self, package: ModuleType) -> None:
+        for cls, name in keras_parts.optimizer_methods(package, *SCALING_METHODS):
+            self.interceptions.add(cls, name, self.scalings.scale_loss)
+        if self.options.activations:
+            self.interceptions.add(package.layers.Layer, "__call__", self._layers.call)
+
+    def new_run(self, label: str = "") -> int:
+        channel = self.recorder.new_channel(label)
+        self._monitors.append(Monitor(self.recorder.channels[channel], self.recorder.pacer))
+        return channel
+
+    def record(
+        self,
+        channel: int,
+        gradients: Mapping[str, tf.Tensor | None],
+        optimizer: Any,
+        loss: Any,
+        loss_scale: Any,
+    ) -> None:
+        self.recorder.expect(len(gradients) + 1)
+        with self.warn.on_failure("record a step"), tf.name_scope(NAME_SCOPE):
+            self._layers.settle_names()
+            about = self.recorder.channels[channel].about
+            if "compute_dtype" not in about:
+                about["compute_dtype"] = keras_parts.compute_dtype(self.model)
+            self.recorder.end_step(
+                channel,
+                gradients,
+                math.nan if loss is None else loss,
+                self.scalings.take_scale(optimizer) if loss_scale is None else loss_scale,
+                keras_parts.skips_nonfinite_steps(optimizer),
+                next((g.device for g in gradients.values() if g is not None), None),
+            )
+
+    def history(self, channel: int) -> Run:
+        pacer = self.recorder.pacer
+        with pacer.lock:
+            pacer.drain()
+            return self.recorder.channels[channel].history()
+
+    def errors(self) -> Findings:
+        """The errors seen so far. Call it before each step, on the training thread.
+
+        It waits for a review at steps 1, 2, 4 and so on, so that a fast run cannot finish first.
+        """
+        if self._launches & (self._launches - 1) == 0:
+            self.recorder.pacer.drain()
+            self._review(everything=True)
+        self._launches += 1
+        return Findings(error for monitor in self._monitors for error in monitor.errors.values())
+
+    def _before_launch(self) -> None:
+        if self._raises and self.is_open and (errors := self.errors()):
+            self._raises = False  # once, so that a caller who catches it can go on
+            raise NumericsError(errors)
+
+    def _review(self, *, everything: bool) -> None:
+        with self.warn.on_failure("look for errors"):
+            for monitor in list(self._monitors):
+                if everything or monitor.is_due():
+                    monitor.review()
+
+    def _after_drain(self, is_last: bool) -> None:
+        if is_last:
+            self.recorder.finish()
+        self._review(everything=is_last)
+        if is_last:
+            _open.discard(self)
+
+    def close_soon(self) -> None:
+        """For finalizers, which may run on any thread and must not wait."""
+        self.is_open = False
+        self.interceptions.remove_all()
+        self.recorder.pacer.stop_soon()
+
+    def close(self) -> None:
+        self.close_soon()
+        self.recorder.pacer.stop()

@@ -1,0 +1,56 @@
+"""What print(run) shows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from probe._data.formats import TARGETS
+from probe._data.tables import PREDICTION_NOTE, share, sparkline
+from probe._data.text import printable, table
+
+if TYPE_CHECKING:
+    from probe._run import Run
+
+_SHARES = ("zeros", "subnormal", "underflow", "overflow")
+
+
+def describe_run(run: Run) -> str:
+    if not len(run.steps):
+        return headline(run)
+    header = ["tensor", "values", *_SHARES, "infs", "nans", "max |x|", f"under|{run.target}|over"]
+    rows = [header, *(_row(run, name) for name in run.names)]
+    note = "Counts are over all steps. " + PREDICTION_NOTE.format(target=run.target)
+    return "\n\n".join([headline(run), table(rows, "<>>>>>>>><"), note])
+
+
+def headline(run: Run) -> str:
+    parts = [f"{len(run.steps):,} steps of {len(run.names):,} tensors", f"target {run.target}"]
+    if len(run.replicas) > 1:
+        parts.append(f"{len(run.replicas)} replicas")
+    if not np.isnan(run.loss).all():
+        parts.append(f"loss {run.loss[0]:.4g} to {run.loss[-1]:.4g}")
+    if len(run.steps):
+        parts.append(f"loss scale {run.loss_scale[-1]:g}")
+    if skipped := np.count_nonzero(~run.applied):
+        parts.append(f"{skipped:,} skipped")
+    if run.dropped:
+        parts.append(f"{run.dropped:,} dropped")
+    return (f"{printable(run.label)}: " if run.label else "") + ", ".join(parts)
+
+
+def _row(run: Run, name: str) -> list[str]:
+    history = run[name]
+    if not history.present.any():
+        return [name, *["-"] * 8, "no gradient"]
+    total = history.size.sum()
+    return [
+        name,
+        f"{history.size.max():,}",
+        *(share(getattr(history, field).sum(), total) for field in _SHARES),
+        f"{history.infs.sum():,}",
+        f"{history.nans.sum():,}",
+        f"{history.max_abs.max():.3g}",
+        sparkline(history.histogram.sum(axis=0), TARGETS[run.target]),
+    ]

@@ -1,0 +1,1 @@
+"""Runs on disk, as docs/run-format.md specifies them. Needs no TensorFlow."""

@@ -1,0 +1,37 @@
+"""Telling the user of a fault in probe itself, without ever stopping their training."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+
+logger = logging.getLogger("probe")
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn(f"probe: {message}", RuntimeWarning, stacklevel=2)
+    except RuntimeWarning:  # -W error
+        logger.warning("probe: %s", message)
+
+
+class WarnOnce:
+    """Gives one warning for each topic."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, topic: str, message: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            warn(message)
+
+    @contextlib.contextmanager
+    def on_failure(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            logger.debug("could not %s", action, exc_info=True)
+            self(action, f"could not {action}; training goes on. {type(error).__name__}: {error}")
