@@ -103,7 +103,9 @@ def _trace(
             trace.offered_losses = _offered_losses(trace.notes)
 
     with _undisturbed():
-        function = tf.function(traced_step, autograph=False)
+        # Loops are laid out differently for XLA, in a way that only XLA can run.
+        for_xla = compiled and not inline
+        function = tf.function(traced_step, autograph=False, jit_compile=for_xla or None)
         trace.function = function.get_concrete_function(*trace.arguments)
     for call in trace.notes.layer_calls:
         tracing.forget_symbolic_losses(call.layer)

@@ -10,6 +10,7 @@ import numpy as np
 from probe._data.finding import Finding, Findings
 from probe._explain import harm, inaccuracy, loss_scale, non_finite, risks
 from probe._explain.capture import capture
+from probe._explain.compiled import soften_if_xla_hides
 from probe._explain.mistakes import find_mistakes
 from probe._explain.obstacles import check_traced, find_obstacles
 from probe._explain.progress import Progress
@@ -27,8 +28,6 @@ def explain(step: Any, *batch: Any, progress: bool | None = None) -> Findings:
 
     `progress` prints each stage to stderr. By default that starts once the call is slow.
     """
-    if progress is not None and not isinstance(progress, bool):
-        raise TypeError(f"progress must be True, False or None, not {progress!r}")
     report = Progress(progress)
     report.begin("tracing the step")
     # Overflow is the subject here, not an accident.
@@ -56,7 +55,9 @@ def _examine(replayer: Replayer) -> list[Finding]:
     if any(finding.severity == "error" for finding in causes):
         collapsed = [dataclasses.replace(finding, severity="warning") for finding in collapsed]
     else:
-        causes += [*risks.lost_constants(step), *headroom.findings()]
+        if not any(finding.kind == "constant-lost" for finding in causes):
+            causes += risks.lost_constants(step)
+        causes += headroom.findings()
         causes += risks.zero_gradients(step, reference)
     return [*causes, *spoiled, *collapsed, *find_obstacles(step, reference)]
 
@@ -75,12 +76,14 @@ def _examine_precision(
         native = replayer.run("replaying at a lower scale", step.halves)
         reference = replayer.run("replaying it in float32")
     if non_finite.is_spoiled(step, native):
-        return scaling, non_finite.explain_gradients(replayer, native)
+        findings = non_finite.explain_gradients(replayer, native)
+        return scaling, soften_if_xla_hides(replayer, reference, findings)
     findings = []
     if step.halves:
         findings += inaccuracy.explain_gradients(
             replayer, native, reference, is_scaled=bool(scales)
         )
+        findings = soften_if_xla_hides(replayer, reference, findings)
     if harm.newly_non_finite(replayer, native):
         return scaling, findings + non_finite.explain_state(replayer, native)
     return scaling, findings + inaccuracy.explain_updates(replayer, native)

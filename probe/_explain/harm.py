@@ -17,6 +17,8 @@ HARMFUL = 0.25
 NOTICEABLE = 0.05
 # An error must be this many times what rounding alone gives before an op is blamed for it.
 ABOVE_NOISE = 3.0
+# A gradient this much smaller than its neighbours is float32's own rounding of zero.
+NEGLIGIBLE = 1e-4
 
 
 class Quantity(NamedTuple):
@@ -93,8 +95,17 @@ def non_finite(measures: Measures) -> list[Quantity]:
 
 
 def errors(measures: Measures, reference: Measures) -> dict[Quantity, float]:
-    shared = (name for name in reference if name in measures)
-    return {name: relative_error(measures[name], reference[name]) for name in shared}
+    """Leaves out variables whose true gradient is zero, such as a bias before a normalisation."""
+    found = {}
+    for name, exact in reference.items():
+        if len(measures.get(name, ())) == len(exact):
+            sizes = [norm([array]) for array in exact]
+            floor = NEGLIGIBLE * max(sizes) if name.kind == "gradient" else 0
+            kept = [i for i, size in enumerate(sizes) if not size < floor]
+            found[name] = relative_error(
+                [measures[name][i] for i in kept], [exact[i] for i in kept]
+            )
+    return found
 
 
 def newly_non_finite(replayer: Replayer, outcome: Outcome) -> list[Any]:

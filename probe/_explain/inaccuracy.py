@@ -13,11 +13,12 @@ from probe._explain.harm import ABOVE_NOISE, HARMFUL, NOTICEABLE, Measures, Quan
 from probe._explain.kernels import Precision
 from probe._explain.program import Node
 from probe._explain.replay import Outcome, Replayer
+from probe._explain.step import Variable
 from probe._explain.suspects import Damage, Inspector
 
 # Rounding alone does these, so the noise that rounding gives is no excuse for them.
 _MANTISSA_KINDS = ("integers-merged", "constant-lost")
-# Sixteen-bit weights always round their updates a little; this much stops them learning.
+# For losses that ordinary models live with, such as rounded updates to 16-bit weights.
 _MOSTLY_LOST = 0.6
 
 
@@ -62,6 +63,12 @@ def explain_gradients(
             # Faults can also hide in ops that each look fine beside their float32 twin.
             culprits = culprits or find_culprits(step.halves, causes_harm)
             severity = severity if any(node in damage for node in culprits) else "warning"
+        if (
+            culprits
+            and all(map(_sums_a_broadcast, culprits))
+            and max(harmed.values()) < _MOSTLY_LOST
+        ):
+            severity = "warning"
         if culprits:
             return [accuse(step, culprits, damage, opening, severity=severity, is_scaled=is_scaled)]
         return [] if above_noise else explain_cancellation(replayer, exact, harmed, opening)
@@ -73,13 +80,18 @@ def explain_gradients(
     )
 
 
+def _sums_a_broadcast(node: Node) -> bool:
+    """CPU kernels sum a bias's gradient in 16 bits, and most models train well enough with it."""
+    return node.origin.backward and node.type in ("BiasAddGrad", "Sum")
+
+
 def _without_true_zeros(harmed: dict[Quantity, float], exact: Measures) -> dict[Quantity, float]:
     """Where the true gradient is zero, any replay gives only noise."""
     largest = max((harm.norm(exact[name]) for name in exact if name.kind == "gradient"), default=0)
     return {
         name: error
         for name, error in harmed.items()
-        if name.kind != "gradient" or harm.norm(exact[name]) > 1e-4 * largest
+        if name.kind != "gradient" or harm.norm(exact[name]) > harm.NEGLIGIBLE * largest
     }
 
 
@@ -104,7 +116,7 @@ def explain_updates(replayer: Replayer, native: Outcome) -> list[Finding]:
 def _blame_update(
     replayer: Replayer,
     earlier: set[Node],
-    variables: list,
+    variables: list[Variable],
     measured: Measures,
     exact: Measures,
     harmed: dict[Quantity, float],

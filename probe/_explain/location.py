@@ -35,6 +35,8 @@ def forward_of(step: Step, node: Node) -> Node:
 
 def op_name(step: Step, node: Node) -> str:
     forward = forward_of(step, node)
+    if node.type == "Const" and (users := _first_user(node.outputs[0])):
+        return f"{op_name(step, users[0].node)}'s constant"
     if forward is not node:
         return f"{node.type} (gradient of {forward.type})"
     return f"{node.type} (backward)" if node.origin.backward else node.type

@@ -32,17 +32,21 @@ def find_obstacles(step: Step, reference: Outcome) -> list[Finding]:
         fix = "check that the step runs on this batch, and pass the batch in as tensors."
         return [Finding("warning", "not-replayed", where(step, obstacle.node), message, fix)]
     if error:
-        message = f"The step cannot be traced to its end. {_summary(error)} {checked}"
-        fix = (
-            "make the step work under tf.function: move .numpy(), float() and other Python on "
-            "tensor values out of it, and return the tensors instead."
-        )
-        return [Finding("warning", "not-replayed", _raised_at(error), message, fix)]
+        return [untraceable(error, checked)]
     if not step.gradients and not step.objectives:
         message = f"The step takes no gradient of any variable. {checked}"
         fix = "pass the whole training step, with its tape and its optimizer."
         return [Finding("note" if step.losses else "warning", "not-replayed", "", message, fix)]
     return []
+
+
+def untraceable(error: Exception, consequence: str) -> Finding:
+    message = f"The step cannot be traced to its end. {_summary(error)} {consequence}"
+    fix = (
+        "make the step work under tf.function: move .numpy(), float() and other Python on "
+        "tensor values out of it, and return the tensors instead."
+    )
+    return Finding("warning", "not-replayed", _raised_at(error), message, fix)
 
 
 def _what_was_checked(step: Step, reference: Outcome) -> str:

@@ -12,6 +12,8 @@ class Progress:
     """Prints each stage to stderr: always, never, or (`show` is None) once the call is slow."""
 
     def __init__(self, show: bool | None) -> None:
+        if show is not None and not isinstance(show, bool):
+            raise TypeError(f"progress must be True, False or None, not {show!r}")
         self._started = time.monotonic()
         self._delay = {True: 0.0, False: float("inf"), None: QUIET_SECONDS}[show]
         self._unsaid = ""

@@ -27,7 +27,7 @@ MAX_ITERATIONS = 100_000
 SIDE_EFFECTS = {"NoOp", "Assert", "PrintV2", "VarIsInitializedOp", "DisableCopyOnRead"}
 _PASS_THROUGH = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "Print"}
 _PASS_THROUGH |= {"CheckNumerics", "CheckNumericsV2", "EnsureShape", "DebugIdentityV2"}
-_TABLE_READERS = {"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"}
+TABLE_READERS = {"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"}
 _VARIABLE_WRITERS = ("Assign", "Resource", "RngReadAndSkip", "RngSkip", "Stateful")
 
 
@@ -230,4 +230,4 @@ def _is_safe(node: Node, inputs: list[Any]) -> bool:
         return not node.type.startswith(("Write", "Save", "Collective", "Nccl"))
     if all(isinstance(resource, Variable) for resource in resources):
         return node.type in VARIABLE_READERS or node.type.startswith(_VARIABLE_WRITERS)
-    return node.type in _TABLE_READERS
+    return node.type in TABLE_READERS

@@ -53,7 +53,7 @@ def lost_constants(step: Step) -> list[Finding]:
             continue
         exact = constant_of(source(node.outputs[0]).node)
         rounded = exact.astype(node.half.as_numpy_dtype).astype(np.float32)
-        if damage := lost_constant(rounded, exact, TARGETS[node.half.name]):
+        if damage := lost_constant(node, rounded, exact, TARGETS[node.half.name]):
             opening = "This does no harm in this step, but may in another."
             finding = accuse(step, [node], {node: damage}, opening, severity="warning")
             findings.setdefault(damage.account, finding)

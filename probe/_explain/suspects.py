@@ -77,7 +77,7 @@ class Inspector:
         if np.array_equal(got, exact):
             return None
         node = event.node
-        damage = lost_constant(got, exact, form) if is_constant(node) else None
+        damage = lost_constant(node, got, exact, form) if is_constant(node) else None
         damage = damage or _out_of_range(got, exact, form) or _imprecise(got, exact, form)
         if damage and forward_of(self._replayer.step, node).type == "Mean":
             if node.type == "Mean":
@@ -94,16 +94,17 @@ def is_constant(node: Node) -> bool:
     return node.type in ("Const", "Cast") and source(node.outputs[0]).node.type == "Const"
 
 
-def lost_constant(got: np.ndarray, exact: np.ndarray, form: Format) -> Damage | None:
+def lost_constant(node: Node, got: np.ndarray, exact: np.ndarray, form: Format) -> Damage | None:
     """A literal that became 0, inf or exactly 1. A table of data is judged like any tensor."""
     if exact.size == 0 or (exact.size > 16 and np.ptp(exact) != 0):
         return None
     lost = (got != exact) & np.isfinite(exact) & (np.isinf(got) | (got == 0) | (got == 1))
     if not lost.any():
         return None
+    verb = "is" if node.type == "Const" else "is given the constant"
     before, after = exact[lost][0], got[lost][0]
     limit = _smallest(form) if after == 0 else "" if after == 1 else _largest(form)
-    account = f"holds the constant {before:.7g}, which is {after:g} in {form.name} {limit}"
+    account = f"{verb} {before:.7g}, which is {after:g} in {form.name} {limit}"
     return Damage("constant-lost", account.strip())
 
 
@@ -137,7 +138,7 @@ def _imprecise(got: np.ndarray, exact: np.ndarray, form: Format) -> Damage | Non
     if error > EPSILONS * 2.0**-form.mantissa_bits:
         largest = float(np.abs(exact).max())
         if largest < form.min_normal:
-            account = f"is {percent(error)} off: its values, at most {largest:.2g}, are subnormal"
+            account = f"is {percent(error)} off: at {largest:.2g} or less, it is subnormal"
             return Damage("underflow", f"{account} in {form.name} {_smallest(form)}")
         account = f"is {percent(error)} off the same op in float32: {form.name} drops a term"
         return Damage(

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -382,6 +383,14 @@ def function_graph(graph: Any, name: str) -> Any:
         function, graph = graph._get_function(name), getattr(graph, "outer_graph", None)
     definition = function.cached_definition if function else context.get_function_def(name)
     return function_def_to_graph.function_def_to_graph(definition)
+
+
+def register_functions(library: Any, owner: Any) -> None:
+    """Make a graph's functions known to the runtime, for as long as `owner` lives."""
+    for definition in library.function:
+        context.context().add_function_def(definition)
+        removal = weakref.finalize(owner, context.remove_function, definition.signature.name)
+        removal.atexit = False
 
 
 def run_op(op_type: str, output_count: int, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> Any:
