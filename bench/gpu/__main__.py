@@ -1,0 +1,137 @@
+"""Builds probe, checks its CUDA path on this machine's GPU, and times it. See docs/gpu.md."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import os
+import shutil
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from bench.gpu import build, report
+from bench.gpu.stages import Runner, Stage
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / "build/gpu"
+CONTENDERS = BUILD / "libcontenders.so"
+PYTHON = sys.executable
+NVCC = os.environ.get("CUDACXX", "nvcc")
+
+# In seconds. TensorFlow's stages, where they run, come on top.
+TOTAL_LIMIT, BUILD_LIMIT, CHECK_LIMIT, TENSORFLOW_LIMIT = 290, 180, 80, 240
+
+_STATUS = "from probe._scan.device import cuda_status as s; ok, why = s(); print(why); exit(not ok)"
+_TENSORFLOW_GPU = "import tensorflow as tf; exit(not tf.config.list_physical_devices('GPU'))"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser.add_argument("--out", type=Path, default=BUILD / "results", help="for JSON and logs")
+    parser.add_argument("--rehearse", action="store_true", help="succeed even with no GPU")
+    options = parser.parse_args()
+    out = options.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    timings = out / "timings.jsonl"
+    timings.write_text("")
+
+    stages, status = _run_stages(Runner(ROOT, out, _environment()), timings, options.rehearse)
+    rows = [json.loads(line) for line in timings.read_text().split("\n")[:-1]]
+    timings.unlink()
+    results = {
+        "status": status,
+        "stages": [dataclasses.asdict(stage) for stage in stages],
+        "targets": report.targets(rows),
+        "timings": rows,
+    }
+    (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    print(f"\n{report.render(results)}\n\nJSON and logs: {out}")
+    passed = all(stage.outcome in ("passed", "skipped") for stage in stages)
+    return 0 if passed and not any(row["errors"] for row in rows) else 1
+
+
+def _environment() -> dict[str, str]:
+    def ahead(name: str, folder: Path) -> str:
+        return os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+
+    return os.environ | {
+        "PATH": ahead("PATH", Path(PYTHON).parent),
+        "PYTHONPATH": ahead("PYTHONPATH", BUILD / "site"),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the checks share the GPU
+    }
+
+
+def _run_stages(runner: Runner, timings: Path, rehearse: bool) -> tuple[list[Stage], str]:
+    deadline = time.monotonic() + TOTAL_LIMIT
+    with_tensorflow = bool(importlib.util.find_spec("tensorflow")) and (
+        runner.run("TensorFlow GPU", [[PYTHON, "-c", _TENSORFLOW_GPU]], 60).outcome == "passed"
+    )
+    BUILD.mkdir(parents=True, exist_ok=True)
+    builds = {
+        "build": build.probe_commands(BUILD / "cmake", BUILD / "site", with_tensorflow),
+        "build rivals": [build.rivals_command(NVCC, "sm_90" if rehearse else "native", CONTENDERS)],
+    }
+    stages = _together(runner, builds, BUILD_LIMIT)
+    if stages[0].outcome != "passed":
+        return stages, "not built"
+
+    self_test = runner.run("self-test", [[PYTHON, "-c", _STATUS]], 30)
+    status = runner.last_line("self-test")
+    if self_test.outcome != "passed":
+        stages.append(Stage("GPU stages", "skipped" if rehearse else "failed", 0, "no usable GPU"))
+        rehearsals = {
+            "JAX on the CPU": [_module("tests.cuda.through_jax", "cpu")],
+            "imports": [[PYTHON, "-c", "import bench.gpu.timing, tests.cuda.through_cupy"]],
+        }
+        return stages + _together(runner, rehearsals, CHECK_LIMIT), status
+
+    stages += [self_test, *_check(runner, min(CHECK_LIMIT, deadline - time.monotonic()))]
+    timing = _module("bench.gpu.timing", CONTENDERS, timings)
+    stages.append(runner.run("timing", [timing], deadline - time.monotonic()))
+    return stages + _tensorflow(runner, with_tensorflow), status
+
+
+def _check(runner: Runner, limit_s: float) -> list[Stage]:
+    checks = {
+        "CuPy": [_module("tests.cuda.through_cupy")],
+        "JAX": [_module("tests.cuda.through_jax", "cuda")],
+    }
+    tools = ("memcheck", "racecheck")
+    sanitizer = shutil.which("compute-sanitizer")
+    if sanitizer is None:
+        skipped = [
+            Stage(tool, "skipped", 0, "compute-sanitizer is not installed") for tool in tools
+        ]
+        return _together(runner, checks, limit_s) + skipped
+    for tool in tools:
+        # CuPy makes calls that it expects to fail, and probe checks its own.
+        options = ["--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no"]
+        checks[tool] = [[sanitizer, *options, *_module("tests.cuda.through_cupy", "--small")]]
+    return _together(runner, checks, limit_s)
+
+
+def _tensorflow(runner: Runner, present: bool) -> list[Stage]:
+    commands = {
+        "TensorFlow tests": _module("pytest", "-q", "tests/capture"),
+        "TensorFlow step": _module("bench.step"),
+    }
+    if not present:
+        return [Stage(name, "skipped", 0, "no TensorFlow with a GPU") for name in commands]
+    return [runner.run(name, [command], TENSORFLOW_LIMIT) for name, command in commands.items()]
+
+
+def _module(*arguments: object) -> list[object]:
+    return [PYTHON, "-m", *arguments]
+
+
+def _together(runner: Runner, work: dict[str, list[list[object]]], limit_s: float) -> list[Stage]:
+    with ThreadPoolExecutor(len(work)) as pool:
+        return list(pool.map(lambda name: runner.run(name, work[name], limit_s), work))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+"""Everything that is timed, behind one interface."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bench.gpu.array_statistics import fill_record
+from probe._data import formats, record
+from probe._native import load_module
+
+LIMITS = formats.limits("float16")
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    prepare: Callable[[list[Any], np.dtype, Any], Call]
+    """Takes tensors as bits, their dtype and the records to fill; does the untimed set-up."""
+    agrees: Callable[[np.ndarray, np.ndarray], bool] | None = None
+    """Compares its records with probe's."""
+    rounds: int = 15
+
+
+class _Input(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_int64), ("dtype", ctypes.c_int))
+
+
+class Library:
+    """contenders.cu, compiled."""
+
+    def __init__(self, path: str) -> None:
+        self._library = ctypes.CDLL(path)
+
+    def call(self, name: str, *arguments: object) -> None:
+        function = getattr(self._library, name)
+        function.restype = ctypes.c_char_p
+        if error := function(*arguments):
+            raise RuntimeError(f"{name}: {error.decode()}")
+
+    def preparer(self, name: str) -> Callable[[list[Any], np.dtype, Any], Call]:
+        def prepare(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
+            inputs = (_Input * len(tensors))(*_triples(tensors, dtype))
+            limits = (ctypes.c_int64 * len(LIMITS))(*LIMITS)
+            address = ctypes.c_void_p(records.data.ptr)
+            return lambda: self.call(name, inputs, len(inputs), limits, address)
+
+        return prepare
+
+    def launches(self, sizes: list[int], dtype: str) -> int:
+        code = formats.dtype_code(dtype, "the workload")
+        inputs = (_Input * len(sizes))(*((None, size, code) for size in sizes))
+        return self._library.CountLaunches(inputs, len(inputs))
+
+
+def all_contenders(xp: Any, library: Library) -> list[Contender]:
+    """probe comes first."""
+
+    def shipped(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
+        enqueue, triples = load_module("_cuda").enqueue, _triples(tensors, dtype)
+        return lambda: enqueue(triples, LIMITS, records.data.ptr, 0)
+
+    def statistics(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
+        return lambda: [
+            fill_record(xp, x, dtype, LIMITS, records[i]) for i, x in enumerate(tensors)
+        ]
+
+    def isfinite(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
+        floats = [x.view(dtype) for x in tensors]
+        return lambda: [xp.isfinite(x).all() for x in floats]
+
+    return [
+        Contender("probe", shipped),
+        Contender("read", library.preparer("RunRead")),
+        Contender("per-block", library.preparer("RunBlockCounters"), np.array_equal),
+        Contender("per-warp", library.preparer("RunWarpCounters"), np.array_equal),
+        Contender("cub", library.preparer("RunCub"), _same_bins),
+        Contender("cupy", statistics, np.array_equal, rounds=3),
+        Contender("isfinite", isfinite, rounds=3),
+    ]
+
+
+def _triples(tensors: list[Any], dtype: np.dtype) -> list[tuple[int, int, int]]:
+    return [(x.data.ptr, x.size, formats.DTYPES.index(dtype)) for x in tensors]
+
+
+def _same_bins(cub: np.ndarray, records: np.ndarray) -> bool:
+    return np.array_equal(cub.view(np.uint32)[:, : record.BINS], records[:, : record.BINS])

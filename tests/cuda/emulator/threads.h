@@ -1,0 +1,27 @@
+// Runs a kernel's threads on the host, as fibers that change over only where CUDA makes threads
+// wait for each other. Each runs as far ahead as it may, which is what exposes a missing barrier.
+#pragma once
+
+#include <stdint.h>
+
+#include <functional>
+
+struct Index {
+  unsigned x;
+};
+inline Index threadIdx, blockIdx, gridDim;
+
+namespace emulator {
+
+// Which warps get to run ahead of the others.
+enum class Order { kFirstWarpFirst, kLastWarpFirst, kShuffled };
+
+// One launch at a time. Aborts on a deadlock.
+void RunGrid(unsigned blocks, unsigned threads, Order order, const std::function<void()>& kernel);
+
+void WaitForBlock();
+
+// Gives this lane's value and takes lane `source`'s. Every lane of the warp must call it.
+uint64_t ExchangeInWarp(uint64_t value, unsigned source);
+
+}  // namespace emulator

@@ -1,0 +1,45 @@
+"""Finding and running what the CUDA tests need."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from probe._native import library_path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def require(found, reason):
+    """Skips without a tool, unless PROBE_REQUIRE_CUDA_TOOLS is set, as it is in CI."""
+    if not found:
+        (pytest.fail if os.environ.get("PROBE_REQUIRE_CUDA_TOOLS") else pytest.skip)(reason)
+    return found
+
+
+def cuda_module_path():
+    path = library_path("_cuda" + sysconfig.get_config_var("EXT_SUFFIX"))
+    return require(path, "probe was built without its CUDA kernels")
+
+
+def find_program(name):
+    """On PATH, or from NVIDIA's wheel."""
+    wheels = (str(folder) for entry in sys.path for folder in Path(entry).glob("nvidia/*/bin"))
+    path = shutil.which(name) or shutil.which(name, path=os.pathsep.join(wheels))
+    return require(path, f"{name} is not installed (pip install nvidia-cuda-{name})")
+
+
+def run(*command, check=True, **environment):
+    result = subprocess.run(
+        [str(part) for part in command],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
