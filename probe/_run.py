@@ -20,6 +20,8 @@ from probe._storage.stream import Stream, read_stream
 if TYPE_CHECKING:
     import pandas
 
+    from probe._diagnosis.advice import ScaleAdvice
+
 
 class Run:
     """The steps recorded so far. `run[name]` reads one tensor's `History` when it is asked for.
@@ -67,16 +69,23 @@ class Run:
         count = len(self.steps)
         self.loss, self.loss_scale = np.zeros(count), np.ones(count)
         first_flags, any_flags = np.zeros((2, count), np.uint8)
+        self._nonfinite_by_replica = np.zeros((len(tables), count), bool)
+        for marks, table, at in zip(
+            self._nonfinite_by_replica, tables, self._positions, strict=True
+        ):
+            marks[at] = table["flags"] & chunks.NONFINITE_GRADIENT != 0
         for table, at in zip(tables[::-1], self._positions[::-1], strict=True):
             with np.errstate(invalid="ignore"):
                 self.loss[at] += table["loss"]
             self.loss_scale[at], first_flags[at] = table["loss_scale"], table["flags"]
             any_flags[at] |= table["flags"]
+        self._nonfinite_gradient = self._nonfinite_by_replica.any(axis=0)
+        self._optimizer_skips = any_flags & chunks.OPTIMIZER_SKIPS != 0
         # Keras 3 decides on the first replica's gradients alone. Any other scaler shows that it
         # skipped a step by lowering the scale.
         skipped = first_flags == chunks.NONFINITE_GRADIENT | chunks.OPTIMIZER_SKIPS
         backed_off = (np.diff(self.steps) == 1) & (self.loss_scale[1:] < self.loss_scale[:-1])
-        skipped[:-1] |= backed_off & (any_flags[:-1] & chunks.NONFINITE_GRADIENT != 0)
+        skipped[:-1] |= backed_off & self._nonfinite_gradient[:-1]
         self.applied = ~skipped
 
     def __getitem__(self, name: str) -> History:
@@ -121,7 +130,15 @@ class Run:
 
     def findings(self) -> Findings:
         """What went wrong, where, and what to change; worst first."""
-        return self._saved_findings()
+        from probe._diagnosis.findings import find
+
+        return find(self)
+
+    def advise_scale(self, *, target: str | None = None) -> ScaleAdvice:
+        """The safe loss scales and the best, what each would lose, and which formats would fit."""
+        from probe._diagnosis.advice import advise_scale
+
+        return advise_scale(self, target)
 
     def to_pandas(self, names: Sequence[str] | None = None) -> pandas.DataFrame:
         """A row for each step and tensor that has data, with everything but the histogram."""
