@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from probe._capture.watcher import Probe
     from probe._diagnosis.compare import compare
     from probe._explain import explain, explain_speed
-    from probe._overhead import overhead
+    from probe._overhead.measure import overhead
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,7 +44,7 @@ _LAZY = {
     "compare": "_diagnosis.compare",
     "explain": "_explain",
     "explain_speed": "_explain",
-    "overhead": "_overhead",
+    "overhead": "_overhead.measure",
 }
 
 

@@ -67,7 +67,7 @@ def all_patterns(dtype):
 
 
 def rounding_edges(dtype, target, scale=1.0):
-    """The values of `dtype` around each point where the outcome of the cast, or the bin, changes."""
+    """Values around each point where the outcome of the cast, or the bin, changes."""
     info = ml_dtypes.finfo(target)
     tiny, top = float(info.smallest_subnormal), float(info.max)
     top_step = 2.0 ** (np.frexp(top)[1] - 1 - info.nmant)

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from probe._capture.catcher import Catcher
 from probe._capture.optimizers import OptimizerWatch
 from probe._capture.options import Activations, Folder, check_options
 from probe._capture.session import Session
@@ -61,7 +62,7 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
         if self._fit is not None:
             self._fit.detach()
         if self._fit is None or self._fit.session.model is not self.model:
-            self._fit = _Fit(Session(self._options, self.model, raises=False))
+            self._fit = _Fit(Session(self._options, self.model, raises=False), self._explains)
         self._fit.attach()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -70,16 +71,17 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._fit is not None:
-            self._fit.detach()
+            self._fit.finish()
 
 
 class _Fit:
     """Stands in for the model's train function during a fit."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, explains: bool) -> None:
         self.session = session
         self.expects_step = False
         self._optimizers = OptimizerWatch(session)
+        self._catcher = Catcher(session, self._optimizers) if explains else None
         self._train_function: Callable[..., Any] | None = None
         self._restore_train_step: Callable[[], object] = lambda: None
 
@@ -90,11 +92,18 @@ class _Fit:
         with session.warn.on_failure("attach to the model"):
             for package in keras_parts.loaded_packages():
                 self._optimizers.watch(package)
+                if self._catcher:
+                    self._catcher.watch(package)
             if keras_parts.has_stock_train_step(model):
                 session.taps.channel = self._optimizers.channel_of(model.optimizer)
             self._restore_train_step = keras_parts.forget_train_step_traces(model)
             model.make_train_function(force=True)
             self._train_function, model.train_function = model.train_function, self._train
+
+    def finish(self) -> None:
+        if self._catcher:
+            self._catcher.finish()
+        self.detach()
 
     def detach(self) -> None:
         self.session.close()

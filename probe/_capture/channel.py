@@ -6,7 +6,7 @@ import collections
 import contextlib
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,10 @@ class Channel:
                 "steps were dropped, because one compiled call ran more of them than the device "
                 "buffer holds; run.dropped counts them. Run fewer steps a call, or pass every=N",
             )
+
+    def save_findings(self, findings: Iterable[dict[str, Any]]) -> None:
+        next(iter(self.writers.values())).add_findings(findings)
+        self.flush()
 
     def flush(self) -> None:
         for writer in self.writers.values():

@@ -22,12 +22,12 @@ class Monitor:
         self._channel, self._pacer = channel, pacer
         self._lock = threading.Lock()
         self._steps = self._nonfinite_steps = 0
-        self._reviewed_at, self._cost = time.monotonic(), 0.002
+        self._reviewed_at, self._cost = pacer.clock(), 0.002
 
     def is_due(self) -> bool:
         is_alarmed = self._channel.nonfinite_steps > self._nonfinite_steps
         pause = self._cost * (_ALARMED_PAUSE if is_alarmed else _CALM_PAUSE)
-        return time.monotonic() - self._reviewed_at >= max(pause, 0.5)
+        return self._pacer.clock() - self._reviewed_at >= max(pause, 0.5)
 
     def review(self) -> None:
         with self._lock:
@@ -43,4 +43,4 @@ class Monitor:
                 if finding.severity == "error" and finding.kind not in self.errors:
                     self.errors[finding.kind] = finding
                     logger.error("probe%s:\n%s", f" ({run.label})" if run.label else "", finding)
-            self._reviewed_at, self._cost = time.monotonic(), time.thread_time() - started
+            self._reviewed_at, self._cost = self._pacer.clock(), time.thread_time() - started

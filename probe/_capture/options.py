@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import importlib.util
 import numbers
 import os
 import re
@@ -49,6 +50,8 @@ def check_options(
 ) -> Options:
     if not isinstance(activations, bool | str | re.Pattern):
         raise TypeError(f"activations must be True, False or a name pattern, not {activations!r}")
+    if tensorboard is not None and importlib.util.find_spec("tensorboard") is None:
+        raise ImportError("the tensorboard option needs TensorBoard: pip install tensorboard")
     return Options(
         _folder(logdir, "logdir"),
         target_format(target).name,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.01, 0.5
+_SHORTEST_WAIT, LONGEST_WAIT = 0.01, 0.5
 
 
 @dataclass
@@ -28,6 +29,9 @@ class Pacer:
         """`drain` gives the number of rows it read."""
         self.capacity = 0
         self.lock = threading.RLock()
+        self.clock: Callable[[], float] = time.monotonic
+        self.is_driven = False
+        """True while someone else does the thread's work, in order to time it."""
         self._drain = drain
         self._expected = self._expected_at_drain = 0
         self._calls = self._calls_at_drain = 0
@@ -47,17 +51,22 @@ class Pacer:
 
     def announce(self, launch: Launch) -> None:
         """Call just before the launch."""
-        unread = self._expected - self._expected_at_drain
         # The second call waits for the first, to learn its true size before any row can be lost.
-        if launch.calls == 1 or unread + launch.rows > self.capacity // 2:
+        if launch.calls == 1 or self._unread() + launch.rows > self.capacity // 2:
             self._wait = _SHORTEST_WAIT
             self.drain()
-        elif unread > self.capacity // 4:
+        elif self.is_behind() and not self.is_driven:
             self._wake.set()
         launch.calls += 1
         self._latest = launch
         self._calls += 1
         self._expected += launch.rows
+
+    def is_behind(self) -> bool:
+        return self._unread() > self.capacity // 4
+
+    def _unread(self) -> int:
+        return self._expected - self._expected_at_drain
 
     def drain(self) -> None:
         with self.lock:
@@ -67,7 +76,7 @@ class Pacer:
             self._latest.rows = max(self._latest.rows, per_call)
             self._expected_at_drain, self._calls_at_drain = expected, calls
             is_busy = per_call > self.capacity // 16
-            self._wait = _SHORTEST_WAIT if is_busy else min(2 * self._wait, _LONGEST_WAIT)
+            self._wait = _SHORTEST_WAIT if is_busy else min(2 * self._wait, LONGEST_WAIT)
 
     def stop_soon(self) -> None:
         """Takes no lock, so a finalizer may call it."""
@@ -82,8 +91,9 @@ class Pacer:
     def _run(self, after_drain: Callable[[bool], None]) -> None:
         is_last = False
         while not is_last:
-            self._wake.wait(self._wait)
+            self._wake.wait(LONGEST_WAIT if self.is_driven else self._wait)
             self._wake.clear()
             is_last = self._stopping
-            self.drain()
-            after_drain(is_last)
+            if is_last or not self.is_driven:
+                self.drain()
+                after_drain(is_last)

@@ -22,6 +22,8 @@ from probe._storage.writer import SeriesKey
 from probe._warn import WarnOnce
 
 NAME_SCOPE = "numerics_probe"
+TapWriter = Callable[[Hashable, tf.Tensor, tf.Tensor | None], Any]
+"""Takes a name, a tensor and whether to record it. Gives the op that does."""
 
 
 @dataclass
@@ -71,20 +73,26 @@ class Recorder:
             self._before_launch()
             self.pacer.announce(launch)
 
-    def is_due(self, channel: int, device: str | None) -> tf.Tensor | None:
-        """1 if the step under way is to be recorded, else 0. None if every step is."""
-        if self._options.every == 1:
-            return None
-        with self._on_replica(device, 1) as replica:
-            return self._due(ring.read_int64(self._step_counter(replica, channel)))
+    def tap_writer(self, channel: int | None, device: str | None) -> TapWriter:
+        """Adds single tensors to the step under way, here or in the gradient of what is here.
 
-    def add(
-        self, name: Hashable, tensor: tf.Tensor, enabled: tf.Tensor | None
-    ) -> tf.Operation | None:
-        """Add one tensor to the step under way."""
-        with self._on_replica(tensor.device, 1) as replica:
-            records = self._scan([tensor], enabled, replica)
-            return replica.ring.append(records, [self._number(name, tensor)], enabled)
+        The gradient of a cond or a loop can reach only the variables that it captured.
+        """
+        replica = self._replica(device, 1)
+        handles = ring.Handles(*map(graphs.captured, replica.ring.handles))
+        counter = None
+        if channel is not None and self._options.every > 1:
+            counter = graphs.captured(self._step_counter(replica, channel))
+
+        def add(name: Hashable, tensor: tf.Tensor, enabled: tf.Tensor | None) -> Any:
+            with _scope(replica):
+                if counter is not None:
+                    due = self._due(ring.read_int64(counter))
+                    enabled = due if enabled is None else enabled * due
+                records = self._scan([tensor], enabled, replica)
+                return replica.ring.append(handles, records, [self._number(name, tensor)], enabled)
+
+        return add
 
     def end_step(
         self,
@@ -102,14 +110,17 @@ class Recorder:
         fixed[[ring.OPTIMIZER_SKIPS, ring.GRADIENTS]] = optimizer_skips, len(present)
         fixed[ring.TAG] = ~channel
 
-        with self._on_replica(device, len(present) + 1) as replica:
+        replica = self._replica(device, len(present) + 1)
+        with _scope(replica):
             counter = self._step_counter(replica, channel)
             step = ring.read_int64(counter)
             enabled = self._due(step)
             records = self._scan(list(present.values()), enabled, replica) if present else None
             measured = tf.stack([step, _float_bits(loss), _float_bits(loss_scale)])
             step_end = tf.concat([measured, fixed[ring.OPTIMIZER_SKIPS :]], 0)
-            done = replica.ring.append(records, list(present), enabled, step_end[None])
+            done = replica.ring.append(
+                replica.ring.handles, records, list(present), enabled, step_end[None]
+            )
             with ring.after(done):
                 ring.add_int64(counter, 1)
 
@@ -130,8 +141,7 @@ class Recorder:
             self._series.append(key)
         return self._series_numbers[key]
 
-    @contextlib.contextmanager
-    def _on_replica(self, device: str | None, rows: int) -> Iterator[_Replica]:
+    def _replica(self, device: str | None, rows: int) -> _Replica:
         if graphs.is_tf1():
             raise RuntimeError("TensorFlow 1 sessions are not supported")
         number = graphs.replica_id()
@@ -141,9 +151,7 @@ class Recorder:
                 device = graphs.ambient_device()
             self._replicas[number] = _Replica(ring.Ring(capacity, device))
             self.pacer.capacity = min(r.ring.capacity for r in self._replicas.values())
-        replica = self._replicas[number]
-        with tf.name_scope(NAME_SCOPE), tf.device(replica.ring.device), graphs.untaped():
-            yield replica
+        return self._replicas[number]
 
     def _step_counter(self, replica: _Replica, channel: int) -> tf.Tensor:
         if channel not in replica.step_counters:
@@ -174,6 +182,12 @@ class Recorder:
                     channel.open_replica(0)
                 channel.flush()
         self._replicas.clear()
+
+
+@contextlib.contextmanager
+def _scope(replica: _Replica) -> Iterator[None]:
+    with tf.name_scope(NAME_SCOPE), tf.device(replica.ring.device), graphs.untaped():
+        yield
 
 
 def _float_bits(value: Any) -> tf.Tensor:

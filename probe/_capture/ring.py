@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -40,15 +41,20 @@ def after(*operations: tf.Operation | tf.Tensor | None) -> tf.control_dependenci
     return tf.control_dependencies([op for op in operations if op is not None])
 
 
+class Handles(NamedTuple):
+    rows: tf.Tensor
+    written: tf.Tensor
+
+
 class Ring:
     """One replica's log. Steps write it without waiting, so a late reader loses the oldest rows."""
 
     def __init__(self, capacity: int, device: str | None) -> None:
         self.capacity = capacity
         with tf.init_scope(), tf.device(device) if device else contextlib.nullcontext():
-            self._rows = graphs.hidden_variable(tf.zeros([capacity, TAG + 1], tf.int64))
-            self._written = graphs.hidden_variable(tf.zeros([], tf.int64))
-        self.device: str = self._rows.device
+            shapes = [capacity, TAG + 1], []
+            self.handles = Handles(*(graphs.hidden_variable(tf.zeros(s, tf.int64)) for s in shapes))
+        self.device: str = self.handles.rows.device
         self._read = 0
         self._longest_append = 0
         # TensorFlow does not order stateful ops in every graph that it builds for a gradient.
@@ -60,40 +66,52 @@ class Ring:
 
     def append(
         self,
+        handles: Handles,
         records: tf.Tensor | None,
         series: Sequence[int],
         enabled: tf.Tensor | None,
         step_end: tf.Tensor | None = None,
     ) -> tf.Operation | None:
-        """Add `records` unless `enabled` is 0, and then the row `step_end`."""
+        """Add `records` unless `enabled` is 0, and then the row `step_end`.
+
+        `handles` are this ring's, or a graph's captures of them.
+        """
         count = len(series)
         if count >= self.capacity:
             raise ValueError(f"{count:,} tensors do not fit a buffer made for far fewer")
         self._longest_append = max(self._longest_append, count + 1)
         graph = graphs.current_graph()
-        previous = None
-        if graph is not None and graph in self._last_append:
-            previous = graph.get_operation_by_name(self._last_append[graph])
-        with after(previous):
-            start = read_int64(self._written)
+        with after(None if graph is None else self._latest_writer(graph)):
+            start = read_int64(handles.written)
         added = tf.constant(count, tf.int64) if enabled is None else enabled * count
         write = None
         if records is not None:
             tags = tf.constant(np.array(series, np.int64)[:, None])
-            write = self._write(start + np.arange(count), tf.concat([records, tags], 1))
+            write = self._write(handles, start + np.arange(count), tf.concat([records, tags], 1))
         if step_end is not None:
             with after(write):
-                write = self._write(tf.reshape(start + added, [1]), step_end)
+                write = self._write(handles, tf.reshape(start + added, [1]), step_end)
             added += 1
         with after(write):
-            done = add_int64(self._written, added)
+            done = add_int64(handles.written, added)
         if graph is not None and done is not None:
             self._last_append[graph] = done.name
         return done
 
-    def _write(self, positions: tf.Tensor, rows: tf.Tensor) -> tf.Operation | None:
+    def _latest_writer(self, graph: tf.Graph) -> tf.Operation | None:
+        name = self._last_append.get(graph)
+        last = graph.get_operation_by_name(name) if name else None
+        if any(other is not graph for other in self._last_append):
+            return graphs.chain_calls(graph, last, self.handles.written)
+        return last
+
+    def _write(
+        self, handles: Handles, positions: tf.Tensor, rows: tf.Tensor
+    ) -> tf.Operation | None:
         indices = positions % self.capacity
-        return tf.raw_ops.ResourceScatterUpdate(resource=self._rows, indices=indices, updates=rows)
+        return tf.raw_ops.ResourceScatterUpdate(
+            resource=handles.rows, indices=indices, updates=rows
+        )
 
     def drain(self) -> Iterator[tuple[np.ndarray, bool]]:
         """The unread rows in slices, each with whether rows were lost just before it."""
@@ -112,10 +130,12 @@ class Ring:
 
     def _count_written(self) -> int:
         with tf.init_scope(), tf.device(self.device):
-            return int(read_int64(self._written))
+            return int(read_int64(self.handles.written))
 
     def _gather(self, start: int, stop: int) -> np.ndarray:
         with tf.init_scope(), tf.device(self.device):
             indices = np.arange(start, stop) % self.capacity
-            rows = tf.raw_ops.ResourceGather(resource=self._rows, indices=indices, dtype=tf.int64)
+            rows = tf.raw_ops.ResourceGather(
+                resource=self.handles.rows, indices=indices, dtype=tf.int64
+            )
             return np.asarray(memoryview(rows))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import math
 import os
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from typing import Any
 import tensorflow as tf
 
 from probe._capture import routes
+from probe._capture.board import Board
+from probe._capture.channel import Channel
 from probe._capture.intercept import Interceptions
 from probe._capture.layers import LayerTaps
 from probe._capture.monitor import Monitor
@@ -45,15 +48,18 @@ class Session:
         self.taps = Taps(self.recorder)
         self.scalings = Scalings(self.warn)
         self.interceptions = Interceptions()
+        with contextlib.suppress(AttributeError, ValueError):  # a model that is not yet built
+            self.recorder.expected_rows = _rows_per_step(model, options)
         self._layers = LayerTaps(self.taps, options, model)
         self._monitors: list[Monitor] = []
+        self._boards: list[Board] = []
         self._raises = raises and options.stop_on_error
-        self._launches = 0
+        self._launches, self._next_review = 0, 1
 
     def open(self) -> None:
         self.is_open = True
         _open.add(self)
-        self.recorder.pacer.start(self._after_drain)
+        self.recorder.pacer.start(self.after_drain)
         for package in keras_parts.loaded_packages():
             self.watch(package)
 
@@ -66,6 +72,9 @@ class Session:
     def new_run(self, label: str = "") -> int:
         channel = self.recorder.new_channel(label)
         self._monitors.append(Monitor(self.recorder.channels[channel], self.recorder.pacer))
+        if self.options.tensorboard:
+            folder = self.options.tensorboard / f"probe-{channel}"
+            self._boards.append(Board(folder, self.recorder.channels[channel], self._monitors[-1]))
         return channel
 
     def record(
@@ -97,21 +106,26 @@ class Session:
             pacer.drain()
             return self.recorder.channels[channel].history()
 
-    def errors(self) -> Findings:
-        """The errors seen so far. Call it before each step, on the training thread.
+    def errors(self, *, wait: bool = False) -> Findings:
+        """The errors seen so far. Call it on the training thread.
 
-        It waits for a review at steps 1, 2, 4 and so on, so that a fast run cannot finish first.
+        It waits for a review after 1, 2, 4, ... launches, so that a fast run cannot finish first.
         """
-        if self._launches & (self._launches - 1) == 0:
+        if wait or self._launches >= self._next_review:
+            self._next_review = 2 * self._launches or 1
             self.recorder.pacer.drain()
             self._review(everything=True)
-        self._launches += 1
-        return Findings(error for monitor in self._monitors for error in monitor.errors.values())
+        return Findings(e for monitor in self._monitors for e in list(monitor.errors.values()))
+
+    def harmed_runs(self) -> list[Channel]:
+        pairs = zip(self.recorder.channels, self._monitors, strict=True)
+        return [channel for channel, monitor in pairs if monitor.errors]
 
     def _before_launch(self) -> None:
         if self._raises and self.is_open and (errors := self.errors()):
             self._raises = False  # once, so that a caller who catches it can go on
             raise NumericsError(errors)
+        self._launches += 1
 
     def _review(self, *, everything: bool) -> None:
         with self.warn.on_failure("look for errors"):
@@ -119,10 +133,13 @@ class Session:
                 if everything or monitor.is_due():
                     monitor.review()
 
-    def _after_drain(self, is_last: bool) -> None:
+    def after_drain(self, is_last: bool) -> None:
         if is_last:
             self.recorder.finish()
         self._review(everything=is_last)
+        with self.warn.on_failure("write to TensorBoard"):
+            for board in list(self._boards):
+                board.update(self.recorder.pacer, is_last)
         if is_last:
             _open.discard(self)
 
@@ -135,3 +152,8 @@ class Session:
     def close(self) -> None:
         self.close_soon()
         self.recorder.pacer.stop()
+
+
+def _rows_per_step(model: Any, options: Options) -> int:
+    layers = keras_parts.layers_of(model) if options.activations else None
+    return len(model.trainable_variables) + 2 * len(layers or ()) + 1

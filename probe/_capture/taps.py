@@ -58,13 +58,14 @@ class Taps:
         return value
 
     def _tap(self, tensor: tf.Tensor, label: Hashable, suffix: str) -> tf.Tensor:
-        written = self._add(_Name("act", label, suffix), tensor, self._in_training())
+        add = self._recorder.tap_writer(self.channel, tensor.device)
+        written = add(_Name("act", label, suffix), tensor, self._in_training())
 
         def backward(gradient: Any) -> Any:
             with self._recorder.warn.on_failure("tap a gradient"):
                 if gradient is not None and not graphs.in_vectorized_map():
                     name = _Name("act_grad", label, suffix)
-                    return _once(self._add(name, dense_values(gradient, str(name))), gradient)
+                    return _once(add(name, dense_values(gradient, str(name)), None), gradient)
             return gradient
 
         @tf.custom_gradient
@@ -74,13 +75,6 @@ class Taps:
         result = tapped(_once(written, tensor))
         keras_parts.carry_over(tensor, result)
         return result
-
-    def _add(self, name: _Name, tensor: tf.Tensor, gate: tf.Tensor | None = None) -> Any:
-        due = None if self.channel is None else self._recorder.is_due(self.channel, tensor.device)
-        if due is not None and gate is not None:
-            with tf.name_scope(NAME_SCOPE):
-                gate = gate * due
-        return self._recorder.add(name, tensor, due if gate is None else gate)
 
     def _in_training(self) -> tf.Tensor | None:
         """A traced function may be called again for evaluation, with no tape."""

@@ -14,6 +14,7 @@ from tensorflow.python.eager import context, record
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
 F = TypeVar("F", bound=Callable[..., Any])
+_CALLS = ("StatefulPartitionedCall", "While", "If", "Case")
 
 
 def unconverted(function: F) -> F:
@@ -60,6 +61,32 @@ def hidden_variable(initial: tf.Tensor, shape: tf.TensorShape | None = None) -> 
     return resource_variable_ops.ResourceVariable(initial, trainable=False, shape=shape).handle
 
 
+def captured(handle: tf.Tensor) -> tf.Tensor:
+    graph = current_graph()
+    return handle if graph is None else graph.capture(handle)
+
+
+def chain_calls(graph: tf.Graph, last: tf.Operation | None, handle: tf.Tensor) -> Any:
+    """Make the calls, conds and loops built since `last` run in turn, if they may use `handle`.
+
+    Gives the new last. A gradient gets its variables as outputs of the forward op, and TensorFlow
+    does not order it by those.
+    """
+
+    here = next((inner for outer, inner in graph.captures if outer is handle), None)
+
+    def may_use(tensor: tf.Tensor) -> bool:
+        return tensor is here or (tensor.dtype == tf.resource and tensor.op.type != "Placeholder")
+
+    operations = graph.get_operations()
+    for operation in operations[operations.index(last) + 1 if last else 0 :]:
+        if operation.type in _CALLS and any(map(may_use, operation.inputs)):
+            if last is not None:
+                operation._add_control_input(last)
+            last = operation
+    return last
+
+
 def before_each_call(graph: Any, action: Callable[[], None]) -> None:
     """Run `action` in the caller's thread whenever `graph`, or one that calls it, is launched."""
 
@@ -95,7 +122,7 @@ def replica_id() -> int:
     replica = tf.distribute.get_replica_context()
     if replica is None:
         raise RuntimeError("call it inside strategy.run, where each replica has its own tensors")
-    return int(replica._replica_id)
+    return int(replica._replica_id_in_sync_group)
 
 
 def xla_call_module(module: str, inputs: Sequence[tf.Tensor], shape: list[int]) -> tf.Tensor:
@@ -135,3 +162,8 @@ def is_within(graph: tf.Graph | None) -> bool:
     while current is not graph and getattr(current, "is_control_flow_graph", False):
         current = current.outer_graph  # type: ignore[union-attr]
     return current is graph
+
+
+def untraced_copy(function: Any) -> Any:
+    """A tf.function like this one, which has yet to be traced."""
+    return function._clone(function.python_function)

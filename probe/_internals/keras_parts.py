@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from probe._internals.graphs import untraced_copy
+
 PACKAGES = ("keras", "tf_keras")
 _CARRIED = ("_keras_mask", "_keras_logits")
 
@@ -111,5 +113,5 @@ def forget_train_step_traces(model: Any) -> Callable[[], object]:
     if not hasattr(step, "python_function"):
         return lambda: None
     was_own = "train_step" in attributes
-    attributes["train_step"] = step._clone(step.python_function)
+    attributes["train_step"] = untraced_copy(step)
     return lambda: attributes.update(train_step=step) if was_own else attributes.pop("train_step")

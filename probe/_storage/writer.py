@@ -22,7 +22,7 @@ from probe._warn import WarnOnce
 _CHUNK_SECONDS = 1.0
 _CHUNK_ROWS = 100_000
 _MEMORY_BYTES = 4 << 20
-_RECENT_STEPS = 256
+_RECENT_STEPS, _RECENT_CHUNKS = 256, 4
 
 SeriesKey = tuple[Hashable, str | None]
 """A name, which is read through str() when first written, and a dtype."""
@@ -92,6 +92,7 @@ class StreamWriter:
         self._steps = self._rows = 0
         self._summary = Stream()
         self._recent: collections.deque[chunks.Chunk] = collections.deque()
+        self._recent_steps = 0
         self.flush()
 
     def add_steps(
@@ -148,8 +149,12 @@ class StreamWriter:
             decoded = chunks.decode(part, read, part.size - length, part.size)
         if decoded and decoded[0].steps:
             self._recent.append(decoded[0])
-            while sum(c.steps for c in self._recent) - self._recent[0].steps >= _RECENT_STEPS:
-                self._recent.popleft()
+            self._recent_steps += decoded[0].steps
+            while (
+                len(self._recent) > _RECENT_CHUNKS
+                and self._recent_steps - self._recent[0].steps >= _RECENT_STEPS
+            ):
+                self._recent_steps -= self._recent.popleft().steps
 
     def everything(self) -> Stream:
         stream = read_stream(self._sink.parts)
@@ -157,6 +162,6 @@ class StreamWriter:
         return stream
 
     def recent(self) -> Stream:
-        """The last few hundred steps, at a cost that does not grow with the run."""
+        """The last few hundred steps and few chunks, at a cost that does not grow with the run."""
         series = dict(self._summary.series)
         return dataclasses.replace(self._summary, series=series, chunks=list(self._recent))

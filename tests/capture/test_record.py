@@ -1,6 +1,5 @@
 import gc
 import threading
-import time
 
 import keras
 import numpy as np
@@ -150,8 +149,8 @@ def test_no_step_is_dropped_even_if_the_drain_thread_starves(mode, steps_per_cal
     inner = compiled(lambda i: watcher.record([tf.cast(i + 1, tf.float32)] * 2), mode)
 
     def call(start):
-        for i in tf.range(start, start + steps_per_call):
-            inner(i)
+        for i in tf.range(steps_per_call):
+            inner(start + i)
 
     step = compiled(call, mode)
     for start in range(0, 300, steps_per_call):
@@ -213,22 +212,22 @@ def test_a_fault_of_our_own_warns_once_and_training_goes_on(monkeypatch):
 
 
 def test_closing_or_forgetting_a_probe_leaves_nothing_behind():
-    def settled():
-        gc.collect()
-        deadline = time.monotonic() + 30
-        while any(t.name == "probe-drain" for t in threading.enumerate()):
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-        return keras.layers.Layer.__call__, keras.optimizers.LossScaleOptimizer.scale_loss
-
-    before = settled()
+    methods = [
+        (keras.layers.Layer, "__call__"),
+        (keras.optimizers.LossScaleOptimizer, "scale_loss"),
+    ]
+    before, threads = [getattr(*method) for method in methods], set(threading.enumerate())
     closed, forgotten = probe.Probe(activations=True), probe.Probe(activations=True)
     step = tf.function(lambda: closed.record([tf.ones(1)]))
     step()
     closed.close()
     step()
     del forgotten
-    assert settled() == before
+    gc.collect()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(60)
+        assert not thread.is_alive()
+    assert [getattr(*method) for method in methods] == before
     with pytest.warns(match="closed"):
         closed.record([tf.ones(1)])
     assert closed.history().steps.tolist() == [0]

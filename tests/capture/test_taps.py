@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error:probe")
 X = tf.constant([1.0, 2.0, 3.0])
 
 
-def run_of(forward, mode, steps=2, **options):
+def run_of(forward, mode, steps=20, **options):
     """Record the gradient of sum(forward(tap, w)), and check that tapping did not change it."""
     watcher, w = probe.Probe(**options), tf.Variable(X)
 
@@ -51,6 +51,10 @@ def in_loop(tap, w):
     return tf.while_loop(lambda i, x: i < 4, body, (0, w * 1), maximum_iterations=4)[1]
 
 
+def in_two_loops(tap, w):
+    return in_loop(tap, w) + tf.map_fn(lambda x: tap(x * 2, "h"), w * 1) + tap(w * 3, "h")
+
+
 def recomputed(tap, w):
     return tf.recompute_grad(lambda x: tap(x * 2, "h") * 5)(w * 1)
 
@@ -63,6 +67,10 @@ def second_order(tap, w):
 
 def in_function(tap, w):
     return tf.function(lambda x: tap(x * 2, "h") * 5)(w * 1)
+
+
+def loop_in_function(tap, w):
+    return tf.function(lambda x: in_loop(tap, x))(w * 1) + tap(w * 3, "h")
 
 
 def twice(tap, w):
@@ -85,9 +93,11 @@ def jacobian(tap, w):
     [
         (in_cond, 3, 3),
         (in_loop, 12, 12),
+        (in_two_loops, 18, 18),
         (recomputed, 3, 3),
         (second_order, 3, 6),
         (in_function, 3, 3),
+        (loop_in_function, 15, 15),
         (twice, 6, 6),
         (gathered, 3, 2),
         (jacobian, 3, 3),
@@ -95,8 +105,8 @@ def jacobian(tap, w):
 )
 def test_control_flow(mode, forward, values, gradients):
     run = run_of(forward, mode)
-    assert run["act/h"].size.tolist() == [values] * 2
-    assert run["act_grad/h"].size.tolist() == [gradients] * 2
+    assert run["act/h"].size.tolist() == [values] * 20
+    assert run["act_grad/h"].size.tolist() == [gradients] * 20
     assert "act/untaken" not in run.names
 
 
@@ -163,7 +173,7 @@ def test_all_layers_are_tapped_and_training_is_unchanged(mode):
     run = watcher.history()
     sizes = {name[4:]: set(run[name].size) for name in run.names if name.startswith("act/")}
     eights = ("lstm", "lstm:1", "lstm:2", "l/inner", "r/inner", "l", "r", "add")
-    assert sizes == {"embed": {40}, "shared": {16}, "out": {6}} | dict.fromkeys(eights, {8})
+    assert sizes == {"embed": {40}, "shared": {16}, "out": {6}} | {name: {8} for name in eights}
     assert run["act_grad/shared"].size.tolist() == [16] * 3
 
 
@@ -187,6 +197,6 @@ def test_a_loss_still_finds_the_logits_behind_a_raw_softmax():
     def loss():
         with tf.GradientTape():
             probabilities = watcher.tap(tf.nn.softmax(w), "p")
-            return keras.losses.sparse_categorical_crossentropy([1], probabilities)
+            return keras.losses.sparse_categorical_crossentropy(np.array([1]), probabilities)
 
     assert float(loss()[0]) == 100

@@ -31,8 +31,15 @@ def test_lists_and_dicts_keep_their_form():
 
 @pytest.mark.parametrize(
     "view",
-    [X.T, X[::-1], X[:, ::3, 1::2], X[0, 0, 0], X[:0], np.broadcast_to(X[0, 0], (7, 30))]
-    + [X.astype(">f4")],
+    [
+        X.T,
+        X[::-1],
+        X[:, ::3, 1::2],
+        X[0, 0, 0],
+        X[:0],
+        np.broadcast_to(X[0, 0], (7, 30)),
+        X.astype(">f4"),
+    ],
 )
 def test_any_strides(view):
     reference.assert_matches(probe.scan(view), view)

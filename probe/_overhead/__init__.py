@@ -1,0 +1,1 @@
+"""Measuring what recording adds to a step."""

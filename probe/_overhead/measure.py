@@ -1,0 +1,106 @@
+"""probe.overhead"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from probe._capture.options import Activations, check_options
+from probe._data.formats import checked_scale
+from probe._overhead.paired import Estimate, estimate, interleave, timed
+from probe._overhead.upkeep import Upkeep
+from probe._overhead.variants import WATCHED, Variants
+
+_WARM_UP_STEPS, _MIN_ROUNDS = 3, 10
+
+
+@dataclass(frozen=True, repr=False)
+class Overhead:
+    """`added` and `noise` are fractions of a step, each a median with its 95% interval.
+
+    `noise` is the same comparison between two unwatched copies of the step.
+    """
+
+    step_seconds: float
+    added: Estimate
+    noise: Estimate
+    rounds: int
+
+    def __repr__(self) -> str:
+        def percent(share: Estimate) -> str:
+            return f"{share.value:+.1%} (95% interval {share.low:+.1%} to {share.high:+.1%})"
+
+        return (
+            f"Recording changes a {self.step_seconds * 1e3:.3g} ms step by {percent(self.added)}.\n"
+            f"Two unwatched copies differ by {percent(self.noise)}, over {self.rounds:,} rounds."
+        )
+
+
+def overhead(
+    step: Callable[..., Any], *batch: Any, seconds: float = 10.0, activations: Activations = False
+) -> Overhead:
+    """Time `step(*batch)` with and without recording, draining and writing the log included.
+
+    If `step` calls a `Probe`, that is what is timed, and the Probe gets none of these steps. If
+    not, its Keras optimizer's gradients are recorded, and `activations` applies. The steps really
+    run; afterwards every variable that existed before has its old value again.
+    """
+    if not callable(step) or hasattr(step, "train_step"):
+        raise TypeError("step must be a function; for a compiled model, pass model.train_on_batch")
+    seconds, options = checked_scale(seconds, "seconds"), check_options(activations=activations)
+    with (
+        tempfile.TemporaryDirectory() as logdir,
+        _variables_restored(),
+        contextlib.closing(Variants()) as variants,
+    ):
+
+        def warmed_up(variant: str) -> Callable[[], float]:
+            run = timed_on_device(lambda: variants.run(variant, step, batch))
+            for _ in range(_WARM_UP_STEPS):
+                run()
+            return run
+
+        contenders = {name: warmed_up(name) for name in ("unwatched", "again")}
+        session = variants.attach(options, Path(logdir))
+        watched = warmed_up(WATCHED)
+        if not variants.has_recorded:
+            raise ValueError("step neither calls Probe.record nor applies a Keras optimizer")
+        upkeep = Upkeep(session)
+        contenders[WATCHED] = lambda: upkeep.after_step(watched())
+        times = interleave(contenders, seconds=seconds, min_rounds=_MIN_ROUNDS)
+        times[WATCHED] += upkeep.seconds_per_step()
+    base = times["unwatched"]
+    added, noise = (estimate(times[name] / base - 1) for name in (WATCHED, "again"))
+    return Overhead(float(np.median(base)), added, noise, len(base))
+
+
+def timed_on_device(action: Callable[[], object]) -> Callable[[], float]:
+    """A GPU is still working when the call returns."""
+    if not tf.config.list_logical_devices("GPU"):
+        return timed(action)
+    return timed(lambda: (action(), tf.test.experimental.sync_devices()))
+
+
+@contextlib.contextmanager
+def _variables_restored() -> Iterator[None]:
+    # By type(), because isinstance would wake lazy proxies.
+    kinds = {kind for kind in set(map(type, gc.get_objects())) if issubclass(kind, tf.Variable)}
+    saved = []
+    for variable in [found for found in gc.get_objects() if type(found) in kinds]:
+        with contextlib.suppress(Exception):  # such as one that was never initialised
+            value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+            saved.append((variable.handle, value.numpy()))
+    try:
+        yield
+    finally:
+        for handle, value in saved:
+            with tf.device(handle.device):
+                tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(value))

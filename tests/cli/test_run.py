@@ -1,0 +1,90 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import probe
+from tests.processes import ROOT, python
+
+DEEPXDE = Path(__file__).with_name("deepxde_script.py")
+FIT = """
+import os, signal, sys
+import keras, numpy as np
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="only")])
+model.compile("sgd", "mse")
+x = np.ones((40, 2)) * float(sys.argv[1])
+model.fit(x, np.ones(40), batch_size=4, epochs=int(sys.argv[2]), verbose=0)
+"""
+
+
+def probe_run(folder, *arguments):
+    return python("-m", "probe", "run", "--logdir", folder / "logs", *arguments, check=False)
+
+
+def script(folder, code):
+    (folder / "script.py").write_text(code)
+    return folder / "script.py"
+
+
+def errors(run):
+    return [finding for finding in run.findings() if finding.severity == "error"]
+
+
+def test_arguments_imports_and_exit_status_pass_through(tmp_path):
+    (tmp_path / "neighbour.py").write_text("STATUS = 7")
+    code = "import sys, neighbour; print(__name__, sys.argv[1:], 'tensorflow' in sys.modules)"
+    path = script(tmp_path, code + "; sys.exit(neighbour.STATUS)")
+    done = probe_run(tmp_path, path, "--logdir", "-h", "--", "a b")
+    assert done.stdout == "__main__ ['--logdir', '-h', '--', 'a b'] False\n"
+    assert done.returncode == 7
+    assert "nothing was recorded" in done.stderr
+
+
+def test_bad_input_is_named(tmp_path):
+    done = probe_run(tmp_path, "missing.py")
+    assert (done.returncode, done.stderr) == (2, "probe run: cannot find the script missing.py\n")
+    assert "every must be at least 1" in probe_run(tmp_path, "--every", "0", __file__).stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "shown"),
+    [("open('/nowhere')", 1, "FileNotFoundError"), ("signal.raise_signal(2)", 130, "Interrupt")],
+)
+def test_fit_is_recorded_up_to_a_crash_or_ctrl_c(tmp_path, ending, status, shown):
+    handler = "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    done = probe_run(tmp_path, "--activations", script(tmp_path, FIT + handler + ending), 1, 2)
+    assert done.returncode == status
+    assert shown in done.stderr
+    assert "20 steps" in done.stderr
+    assert probe.load(tmp_path / "logs")["act/only"].size.tolist() == [4] * 20
+
+
+def test_stop_on_error(tmp_path):
+    done = probe_run(tmp_path, "--stop-on-error", script(tmp_path, FIT), "nan", 100)
+    assert done.returncode == 1
+    assert len(probe.load(tmp_path / "logs").steps) < 40
+
+
+def test_a_gan_has_a_run_for_each_optimizer(tmp_path):
+    assert probe_run(tmp_path, ROOT / "examples" / "gan.py").returncode == 0
+    runs = probe.runs(tmp_path / "logs")
+    for run, name in zip(runs, ("critic", "generator"), strict=True):
+        assert (run.label, len(run.steps), run.loss_scale[0]) == (f"{name}_adam", 50, 2**15)
+        assert all(tensor.startswith(f"grad/{name}/") for tensor in run.names)
+        assert 0.1 < run.loss[0] < 5  # not scaled
+
+
+def test_deepxde_is_healthy_at_655(tmp_path):
+    assert probe_run(tmp_path, "--explain", DEEPXDE, 655).returncode == 0
+    run = probe.load(tmp_path / "logs")
+    assert (len(run.steps), errors(run)) == (30, [])
+    assert np.isfinite(run.loss).all()
+
+
+@pytest.mark.parametrize(("flags", "words"), [([], "zero"), (["--explain"], "65,600")])
+def test_deepxde_is_told_what_breaks_at_656(tmp_path, flags, words):
+    done = probe_run(tmp_path, *flags, DEEPXDE, 656)
+    run = probe.load(tmp_path / "logs")
+    assert (done.returncode, len(run.steps)) == (0, 30)
+    assert any(words in finding.message for finding in errors(run))
+    assert words in done.stderr
