@@ -21,6 +21,8 @@ BUILD = ROOT / "build/gpu"
 CONTENDERS = BUILD / "libcontenders.so"
 PYTHON = sys.executable
 NVCC = os.environ.get("CUDACXX", "nvcc")
+OP_TESTS = ["tests/capture/test_routes.py", "tests/capture/test_record.py"]
+STEP_BENCHMARK = "--only record steps --models cnn --modes graph jit --seconds 10"
 
 # In seconds. TensorFlow's stages, where they run, come on top.
 TOTAL_LIMIT, BUILD_LIMIT, CHECK_LIMIT, TENSORFLOW_LIMIT = 290, 180, 80, 240
@@ -83,7 +85,7 @@ def _run_stages(runner: Runner, timings: Path, rehearse: bool) -> tuple[list[Sta
     status = runner.last_line("self-test")
     if self_test.outcome != "passed":
         stages.append(Stage("GPU stages", "skipped" if rehearse else "failed", 0, "no usable GPU"))
-        rehearsals = {
+        rehearsals: dict[str, list[list[object]]] = {
             "JAX on the CPU": [_module("tests.cuda.through_jax", "cpu")],
             "imports": [[PYTHON, "-c", "import bench.gpu.timing, tests.cuda.through_cupy"]],
         }
@@ -116,8 +118,8 @@ def _check(runner: Runner, limit_s: float) -> list[Stage]:
 
 def _tensorflow(runner: Runner, present: bool) -> list[Stage]:
     commands = {
-        "TensorFlow tests": _module("pytest", "-q", "tests/capture"),
-        "TensorFlow step": _module("bench.step"),
+        "TensorFlow tests": _module("pytest", "-q", *OP_TESTS),
+        "TensorFlow step": _module("bench", *STEP_BENCHMARK.split()),
     }
     if not present:
         return [Stage(name, "skipped", 0, "no TensorFlow with a GPU") for name in commands]

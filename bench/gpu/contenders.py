@@ -46,7 +46,7 @@ class Library:
 
     def preparer(self, name: str) -> Callable[[list[Any], np.dtype, Any], Call]:
         def prepare(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
-            inputs = (_Input * len(tensors))(*_triples(tensors, dtype))
+            inputs = (_Input * len(tensors))(*(_Input(*t) for t in _triples(tensors, dtype)))
             limits = (ctypes.c_int64 * len(LIMITS))(*LIMITS)
             address = ctypes.c_void_p(records.data.ptr)
             return lambda: self.call(name, inputs, len(inputs), limits, address)
@@ -55,7 +55,7 @@ class Library:
 
     def launches(self, sizes: list[int], dtype: str) -> int:
         code = formats.dtype_code(dtype, "the workload")
-        inputs = (_Input * len(sizes))(*((None, size, code) for size in sizes))
+        inputs = (_Input * len(sizes))(*(_Input(None, size, code) for size in sizes))
         return self._library.CountLaunches(inputs, len(inputs))
 
 
@@ -67,9 +67,11 @@ def all_contenders(xp: Any, library: Library) -> list[Contender]:
         return lambda: enqueue(triples, LIMITS, records.data.ptr, 0)
 
     def statistics(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
-        return lambda: [
-            fill_record(xp, x, dtype, LIMITS, records[i]) for i, x in enumerate(tensors)
-        ]
+        def fill_records() -> None:
+            for i, x in enumerate(tensors):
+                fill_record(xp, x, dtype, LIMITS, records[i])
+
+        return fill_records
 
     def isfinite(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
         floats = [x.view(dtype) for x in tensors]

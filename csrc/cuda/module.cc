@@ -38,7 +38,6 @@ CUmodule LoadFatbin() {
 }
 
 Module Load() {
-  RelaxedCaptureScope relaxed;
   const CUmodule loaded = LoadFatbin();
   Module module;
   PROBE_CU(cuModuleGetFunction, &module.scan, loaded, "probe_scan");
@@ -57,6 +56,7 @@ Module Load() {
 }  // namespace
 
 Module ModuleIn(CUcontext context) {
+  RelaxedCaptureScope relaxed;
   // A destroyed context's handle can come back, but its id cannot.
   unsigned long long id;
   PROBE_CU(cuCtxGetId, context, &id);

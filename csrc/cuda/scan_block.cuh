@@ -27,13 +27,14 @@ __device__ __forceinline__ void CountVectors(const uint4* vectors, uint32_t coun
                                              Counters& counters) {
   // float64's wider tally leaves registers for only half the loads.
   constexpr int kLoads = F::kDType == DType::kFloat64 ? kLoadsPerThread / 2 : kLoadsPerThread;
+  constexpr int kStride = kLoads * kThreads;
+  const uint4* own = vectors + threadIdx.x;
 #pragma unroll 1
-  for (uint32_t first = threadIdx.x; first < count; first += kLoads * kThreads) {
-    const uint4* own = vectors + first;
+  for (int left = count - threadIdx.x; left > 0; left -= kStride, own += kStride) {
     uint4 loaded[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      loaded[i] = first + i * kThreads < count ? __ldg(own + i * kThreads) : uint4{0, 0, 0, 0};
+      loaded[i] = i * kThreads < left ? __ldg(own + i * kThreads) : uint4{0, 0, 0, 0};
     }
 #pragma unroll
     for (const uint4& vector : loaded) {
@@ -50,8 +51,9 @@ __device__ __forceinline__ void CountVectors(const uint4* vectors, uint32_t coun
   }
 }
 
-// Three blocks on a multiprocessor leave each thread 40 registers. sm_75 has threads for only two.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 750
+// Three blocks on a multiprocessor leave each thread 40 registers. Older cards take two:
+// sm_70 would spill, and sm_75 has too few threads.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 constexpr int kResidentBlocks = 2;
 #else
 constexpr int kResidentBlocks = 3;

@@ -26,9 +26,9 @@ class CupyBackend:
     scan = staticmethod(probe.scan)
 
     def upload(self, x, offset=0):
-        padded = np.frombuffer(bytes(offset) + x.tobytes(), np.uint8).copy()
         if x.size == 0:
             return cupy.ndarray(x.shape, x.dtype)
+        padded = np.frombuffer(bytes(offset) + x.tobytes(), np.uint8).copy()
         return cupy.ndarray(x.shape, x.dtype, cupy.asarray(padded).data + offset)
 
 

@@ -40,6 +40,7 @@ def run(*command, check=True, **environment):
         env=os.environ | environment,
         capture_output=True,
         text=True,
+        timeout=900,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
