@@ -19,6 +19,8 @@ from probe._storage.stream import Stream, read_stream
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
     from probe._diagnosis.advice import ScaleAdvice
 
@@ -79,7 +81,7 @@ class Run:
                 self.loss[at] += table["loss"]
             self.loss_scale[at], first_flags[at] = table["loss_scale"], table["flags"]
             any_flags[at] |= table["flags"]
-        self._nonfinite_gradient = self._nonfinite_by_replica.any(axis=0)
+        self._nonfinite_gradient = np.asarray(self._nonfinite_by_replica.any(axis=0))
         self._optimizer_skips = any_flags & chunks.OPTIMIZER_SKIPS != 0
         # Keras 3 decides on the first replica's gradients alone. Any other scaler shows that it
         # skipped a step by lowering the scale.
@@ -139,6 +141,42 @@ class Run:
         from probe._diagnosis.advice import advise_scale
 
         return advise_scale(self, target)
+
+    def plot_histogram(
+        self,
+        name: str | None = None,
+        *,
+        step: int | None = None,
+        scaled: bool = True,
+        ax: Axes | None = None,
+    ) -> Figure:
+        """The exponent histogram, over the target's zones. By default, of all gradients and steps.
+
+        `name` is a tensor's, or a glob such as "act/*". `scaled=False` divides the loss scale out.
+        """
+        from probe._output.pictures import plot_histogram
+
+        return plot_histogram(self, name, step, scaled, ax)
+
+    def plot_timeline(
+        self, name: str | None = None, *, scaled: bool = True, ax: Axes | None = None
+    ) -> Figure:
+        """Exponent against step, with the target's limits, the loss scale and skipped steps."""
+        from probe._output.pictures import plot_timeline
+
+        return plot_timeline(self, name, scaled, ax)
+
+    def plot_layers(self, *, scaled: bool = True, ax: Axes | None = None) -> Figure:
+        """Layer against step, which shows where trouble began."""
+        from probe._output.pictures import plot_layers
+
+        return plot_layers(self, scaled, ax)
+
+    def to_tensorboard(self, folder: str | os.PathLike[str]) -> None:
+        """Write scalars, exponent histograms and findings as TensorBoard events."""
+        from probe._output.tensorboard import export
+
+        export(self, Path(folder))
 
     def to_pandas(self, names: Sequence[str] | None = None) -> pandas.DataFrame:
         """A row for each step and tensor that has data, with everything but the histogram."""

@@ -21,12 +21,12 @@ from probe._diagnosis.spectrum import Spectra, Spectrum
 if TYPE_CHECKING:
     from probe._run import Run
 
-TOLERATED_ERROR = 0.01
+TOLERATED_ERROR = _TOLERATED_FLUSH = 0.01
 _HEADROOM_BITS, _UNTAPPED_BITS = 3, 1
 # What has been flushed could have added up to far more than what is left.
 _FLUSHED_HEADROOM_BITS = 12
 _NOISE = 1e-3
-_BITS = np.arange(-64, 97)
+_BITS = np.arange(-128, 256)
 _LAYERS_SHOWN = 24
 
 
@@ -85,25 +85,22 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
     tensors = _without_noise([tensor for tensor in spectra.tensors if tensor.peak])
     gradients = [tensor for tensor in tensors if names.is_scaled(tensor.name)]
     caveats = _caveats(spectra)
-    flushed_below = _flushed_below(spectra, gradients)
-    if flushed_below:
+    if flushed_below := _flushed_below(spectra, gradients):
         caveats.append(
-            "Most gradients had already underflowed when they were recorded, so this is a first "
-            "estimate. Record a few steps at that scale and ask again."
+            "Most gradients were zero, or nearly, when they were recorded, so this is a first "
+            "estimate. Record a few steps at that scale and ask again; if they are still all "
+            "zero, underflow is not the cause."
         )
-    if not gradients:
-        best = None
-        if flushed_below:
-            best = 2.0 ** (highest_bits(flushed_below, target) - _FLUSHED_HEADROOM_BITS)
-            caveats.append("If they are still all zero, underflow is not the cause.")
+        best = 2.0 ** (highest_bits(flushed_below, target) - _FLUSHED_HEADROOM_BITS)
         return ScaleAdvice(target.name, best, None, None, {}, {}, {}, tuple(caveats))
+    if not gradients:
+        return ScaleAdvice(target.name, None, None, None, {}, {}, {}, tuple(caveats))
 
     top = _highest(spectra, gradients, target)
-    errors = _errors(gradients, target, _BITS)
-    safe = _BITS[(errors <= TOLERATED_ERROR) & (top >= _BITS)]
+    safe = _safe_bits(gradients, target, top)
     has_taps = any(names.role(t.name) == names.ACTIVATION_GRADIENT for t in gradients)
     headroom = _HEADROOM_BITS + (0 if has_taps else _UNTAPPED_BITS)
-    bits = top - (_FLUSHED_HEADROOM_BITS if flushed_below else headroom)
+    bits = top - headroom
     if len(safe):
         bits = max(bits, min(int(safe[0]), top - 1))
         # A format with float32's range needs no scaling.
@@ -122,6 +119,15 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
     )
 
 
+def _safe_bits(gradients: list[Spectrum], target: Format, top: int) -> np.ndarray:
+    """Small values add little to a norm, but Adam magnifies them, so their count matters too."""
+    bits = _BITS[top >= _BITS]
+    total, zones = np.sum([t.histogram for t in gradients], axis=0), Zones.of(target)
+    flushed = np.array([zones.counts(total, n)[0] for n in bits]) / total.sum()
+    is_accurate = _errors(gradients, target, bits) <= TOLERATED_ERROR
+    return bits[is_accurate & (flushed <= flushed.min(initial=1) + _TOLERATED_FLUSH)]
+
+
 def _without_noise(tensors: list[Spectrum]) -> list[Spectrum]:
     """Without the biases whose true gradient is zero, and which hold only rounding noise."""
     largest = max((t.peak for t in tensors if names.role(t.name) == names.GRADIENT), default=0)
@@ -129,14 +135,18 @@ def _without_noise(tensors: list[Spectrum]) -> list[Spectrum]:
 
 
 def _flushed_below(spectra: Spectra, gradients: list[Spectrum]) -> float | None:
-    """The unscaled size under which gradients were lost, if nearly all of them were."""
+    """An unscaled size that the gradients were under, if nearly all of them were flushed."""
     run, half = spectra.run, TARGETS["float16"]
     recorded = [n for n in run.names if names.is_scaled(n) and run._dtype(n)]
     if run._compute_dtype != half.name or not recorded or not spectra.sound.any():
         return None
     scale = spectra.scale[spectra.sound].max()
     peak = max((tensor.peak for tensor in gradients), default=0)
-    return half.min_subnormal / 2 / scale if peak * scale < 32 * half.min_subnormal else None
+    return (
+        max(peak, half.min_subnormal / 2 / scale)
+        if peak * scale < 32 * half.min_subnormal
+        else None
+    )
 
 
 def _highest(spectra: Spectra, gradients: list[Spectrum], target: Format) -> int:

@@ -46,7 +46,7 @@ class Difference:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """`step` is the first at which any gradient parts, or None. `tensors` has the earliest first."""
+    """`step` is the first at which any gradient parts, or None. `tensors` go earliest first."""
 
     step: int | None
     steps_compared: int
@@ -91,13 +91,16 @@ def compare(
             f"and b has {b.names[:3]}"
         )
 
-    differences, floor = [], np.zeros(len(steps))
+    differences = []
+    floor, largest = np.zeros((2, len(steps)))
     for name in with_progress(list(pairs), "comparing", a):
         ours, theirs = _measure(a, name, in_a), _measure(b, pairs[name], in_b)
         is_noise = (np.maximum(ours.largest, theirs.largest) < floor) & names.is_bias(name)
         differences.append(_differ(name, pairs[name], ours, theirs, steps, is_noise, tolerance))
-        # A bias follows its kernel. Far below it, the bias's gradient is rounding noise.
-        floor = _NOISE * ours.largest * (names.role(name) == names.GRADIENT)
+        if names.role(name) == names.GRADIENT:
+            # Far below its kernel's and the rest, a bias's gradient is rounding noise.
+            np.maximum(largest, ours.largest, out=largest)
+            floor = _NOISE * np.maximum(ours.largest, largest / 10)
     differences.sort(key=_rank)
     first = next((d.step for d in differences if names.is_scaled(d.name)), None)
     return Comparison(
@@ -216,7 +219,7 @@ def _notes(
             f"The losses part at step {steps[at]:,}: {number(ours[at])} in a, "
             f"{number(theirs[at])} in b."
         )
-    if first == 0:
+    if first == 0 and not (a._nonfinite_gradient[0] or b._nonfinite_gradient[0]):
         notes.append(
             "No update comes before step 0, so if the weights and the batch were the same, the "
             "loss, its scaling or the precision differs."

@@ -30,7 +30,7 @@ def has_converged(survey: Survey, indices: np.ndarray) -> bool:
     loss, opening = typical_loss(survey, indices), opening_loss(survey)
     if loss is None or opening is None:
         return False
-    is_tiny = abs(loss) < SMALL_LOSS and (survey.step(0) > 0 or abs(loss) < abs(opening) / 2)
+    is_tiny = abs(loss) < SMALL_LOSS and (survey.step(0) > 0 or abs(opening) > 2 * SMALL_LOSS)
     return is_tiny or abs(loss) < abs(opening) / 20
 
 

@@ -74,7 +74,8 @@ def _on_one_replica(run: Run) -> Failure | None:
     """The scaler missed an overflow: it kept its scale, and the next step is spoilt everywhere."""
     marks, scale = run._nonfinite_by_replica, run.loss_scale
     partly = marks.any(axis=0) & ~marks.all(axis=0) & run.applied & (scale > 1)
+    everywhere = np.asarray(marks.all(axis=0))
     is_next = np.diff(run.steps) == 1
     missed = is_next & (scale[1:] >= scale[:-1]) & run._optimizer_skips[:-1]
-    found = np.flatnonzero(partly[:-1] & (missed | (is_next & marks.all(axis=0)[1:])))
+    found = np.flatnonzero(partly[:-1] & (missed | (is_next & everywhere[1:])))
     return Failure("replica", found[0], found[0]) if len(found) else None

@@ -26,7 +26,9 @@ def non_finite(survey: Survey) -> Iterator[Finding]:
 def _failure(survey: Survey, failure: Failure) -> Finding:
     run, step = survey.run, survey.step(failure.onset)
     origin = nonfinite_origin(survey, failure.telling)
-    where = ", ".join(filter(None, [origin and origin.where, _replicas(survey, failure.telling)]))
+    where = ", ".join(
+        filter(None, [origin.where if origin else "", _replicas(survey, failure.telling)])
+    )
     if failure.reason == "replica":
         message = (
             f"Gradients overflowed on {_replicas(survey, failure.onset)} only, at step {step:,}. "

@@ -75,12 +75,21 @@ def shifted(histogram: np.ndarray, bins: int) -> np.ndarray:
     return moved
 
 
-def unscaled_sum(histogram: np.ndarray, exponents: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """The sum over the chosen steps of each one's histogram, with its loss scale divided out."""
-    total = np.zeros(histogram.shape[1], np.int64)
-    for exponent in np.unique(exponents[chosen]):
-        total += shifted(histogram[chosen & (exponents == exponent)].sum(axis=0), -int(exponent))
-    return total
+def sums(histogram: np.ndarray, starts: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+    """The histogram of each stretch of steps from `starts`, each step divided by 2**exponent."""
+    cuts = np.union1d(starts, np.flatnonzero(np.diff(exponents)) + 1)
+    parts = _sum_between(histogram, cuts)
+    for exponent in np.unique(exponents[cuts]):
+        chosen = exponents[cuts] == exponent
+        parts[chosen] = shifted(parts[chosen], -int(exponent))
+    return _sum_between(parts, np.searchsorted(cuts, starts))
+
+
+def _sum_between(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    # reduceat walks down the columns, which is several times slower over long stretches.
+    if len(rows) < 32 * len(starts) or not len(starts):
+        return np.add.reduceat(rows, starts)
+    return np.array([part.sum(axis=0) for part in np.split(rows, starts[1:])])
 
 
 def stretches(mask: np.ndarray) -> np.ndarray:

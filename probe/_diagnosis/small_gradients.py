@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from probe._data.finding import Finding, Severity
+from probe._data.finding import Finding, Findings, Severity
 from probe._diagnosis import names
 from probe._diagnosis.convergence import (
     SMALL_LOSS,
@@ -20,6 +20,7 @@ from probe._diagnosis.non_finite import EXPLAIN
 from probe._diagnosis.origin import backward_origin
 from probe._diagnosis.reading import stretches
 from probe._diagnosis.survey import RECENT_STEPS, Survey
+from probe._diagnosis.underflow import scaling_remedy, underflow
 
 _OPENING_STEPS, _LASTING_STEPS = 3, 16
 _FADE_IN_TIME, _FADE_IN_DEPTH = 1e-4, 1e-6
@@ -43,13 +44,12 @@ def missing_gradients(survey: Survey) -> Iterator[Finding]:
 
 
 def small_gradients(survey: Survey) -> Iterator[Finding]:
-    """Each rule describes a milder form of the one before it, so the first to speak is enough."""
+    """These rules describe forms of one trouble, so only the worst of them speaks."""
     steps = np.flatnonzero(survey.sound & (survey.pools[names.GRADIENT].tensors > 0))
     if len(steps):
-        for rule in (_all_zero, _underflow, _scale_unused, _some_zero, _vanishing):
-            if finding := rule(survey, steps):
-                yield finding
-                return
+        rules = (_all_zero, underflow, _scale_unused, _some_zero, _vanishing)
+        found = [finding for rule in rules if (finding := rule(survey, steps))]
+        yield from Findings(found)[:1]
 
 
 def _all_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
@@ -70,7 +70,7 @@ def _all_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
     kind, fix = "zero-gradients", "look for dead ReLUs, a saturated output or a clipped loss."
     if survey.run._compute_dtype == "float16":
         if loss and abs(loss) * survey.scale[first] < SMALL_LOSS:
-            kind, fix = _scaling_remedy(survey, first)
+            kind, fix = scaling_remedy(survey, first)
             message += " The gradients of so small a loss underflow in float16."
         else:
             fix = (
@@ -104,56 +104,6 @@ def _judge_zeros(
     best = np.nanmin(np.where(np.isfinite(losses), losses, np.nan))
     is_minimum = loss <= best + abs(best) / 100 and (earlier is None or earlier >= loss)
     return "warning" if is_minimum else "error"
-
-
-def _scaling_remedy(survey: Survey, index: int) -> tuple[str, str]:
-    if survey.scale[index] == 1 and not survey.is_scale_dynamic:
-        fix = "wrap the optimizer in LossScaleOptimizer, and call scale_loss in a custom step."
-        return "loss-scale-missing", fix
-    return "loss-scale-too-low", "start from a higher loss scale; run.advise_scale() gives one."
-
-
-def _underflow(survey: Survey, steps: np.ndarray) -> Finding | None:
-    weights, taps = survey.pools[names.GRADIENT], survey.pools[names.ACTIVATION_GRADIENT]
-    recent = steps[-RECENT_STEPS:]
-    recent = recent[weights.nonzero[recent] > 0]
-    is_piled = 2 * weights.piled > weights.tensors
-    if len(recent) < _OPENING_STEPS or is_piled[recent].mean() < 0.9:
-        return None
-    if has_converged(survey, recent) or (survey.is_prediction and has_improved(survey, recent)):
-        return None
-    first = int(steps[np.argmax(is_piled[steps])])
-    small = weights.small[recent].sum() / weights.values[recent].sum()
-    name, step = survey.format.name, survey.step(first)
-    tensors = sorted(survey.of_role(names.GRADIENT)[::-1], key=lambda t: names.is_bias(t.name))
-    where = names.variables([tensor.name for tensor in tensors if tensor.present.count])
-    is_starved = (2 * weights.starved > weights.tensors) | (2 * taps.starved > taps.tensors)
-    is_severe = is_starved[recent].mean() >= 0.9
-    if survey.is_prediction:
-        message = (
-            f"Gradients are piled against the bottom of {name}'s range, from step {step:,}: a cast "
-            f"is predicted to leave {small:.0%} of the non-zero values subnormal or zero."
-        )
-        fix = f"scale the loss before training in {name}; run.advise_scale() gives a scale."
-        return Finding(
-            "warning" if is_severe else "note", "predicted-underflow", where, message, fix, step
-        )
-
-    # An error only if it has been so from the start: later on, it may be convergence.
-    is_harmful = (
-        is_from_start(survey, first)
-        and is_starved[steps[:_LASTING_STEPS]].all()
-        and is_severe
-        and not has_improved(survey, recent)
-    )
-    message = (
-        f"Gradients are underflowing {name} at loss scale {number(survey.scale[recent[-1]])}, from "
-        f"step {step:,}: {small:.0%} of the non-zero values are subnormal, and the largest is "
-        f"{number(weights.max_abs[recent].max())}. Anything under "
-        f"{number(survey.format.min_subnormal / 2)} has already become zero."
-    )
-    kind, fix = _scaling_remedy(survey, recent[-1])
-    return Finding("error" if is_harmful else "warning", kind, where, message, fix, step)
 
 
 def _scale_unused(survey: Survey, steps: np.ndarray) -> Finding | None:

@@ -10,7 +10,7 @@ import numpy as np
 from probe._data.stats import History
 from probe._diagnosis import names
 from probe._diagnosis.failure import find_failure
-from probe._diagnosis.reading import scale_exponents, unscaled_sum, usable_scale
+from probe._diagnosis.reading import scale_exponents, sums, usable_scale
 
 if TYPE_CHECKING:
     from probe._run import Run
@@ -37,15 +37,14 @@ class Spectra:
         self.scale = usable_scale(run)
         self.tensors: list[Spectrum] = []
         self._exponents = scale_exponents(run)
-        self._is_late = np.cumsum(self.sound) > 0.9 * self.sound.sum()
+        is_late = np.cumsum(self.sound) > 0.9 * self.sound.sum()
+        self._starts = np.flatnonzero(np.diff(self.sound + 2 * is_late, prepend=-1))
+        self._kept, self._late = self.sound[self._starts], (self.sound & is_late)[self._starts]
 
     def add(self, name: str, history: History) -> None:
         scaled = names.is_scaled(name)
-        exponents = self._exponents * scaled
-        early, late = (
-            unscaled_sum(history.histogram, exponents, self.sound & (self._is_late == is_late))
-            for is_late in (False, True)
-        )
+        parts = sums(history.histogram, self._starts, self._exponents * scaled)
+        whole, late = parts[self._kept].sum(axis=0), parts[self._late].sum(axis=0)
         peaks = history.max_abs / self.scale if scaled else history.max_abs
         peak = float(peaks[self.sound].max(initial=0))
-        self.tensors.append(Spectrum(name, early + late, late, peak))
+        self.tensors.append(Spectrum(name, whole, late, peak))

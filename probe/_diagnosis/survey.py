@@ -57,7 +57,9 @@ class Pool:
     """For each step, a summary of all tensors of one role."""
 
     def __init__(self, steps: int) -> None:
-        self.tensors, self.nonzero, self.piled, self.starved = np.zeros((4, steps), np.int32)
+        self.tensors, self.nonzero, self.judged = np.zeros((3, steps), np.int32)
+        self.piled, self.starved = np.zeros((2, steps), np.int32)
+        """Of the `judged`: those that are mostly subnormal, and those with only a few bits left."""
         self.max_abs = np.zeros(steps)
         self.values, self.small = np.zeros((2, steps), np.int64)
         """How many values are finite and non-zero, and how many of those are not normal."""
@@ -123,12 +125,15 @@ class Survey:
         pool.values += values
         pool.small += small
         np.maximum(pool.max_abs, history.max_abs, out=pool.max_abs)
+        judged = present & ~is_zero
         if not self.is_prediction:
             # Finer values than the format holds have not been through it at this scale: they come
             # from a float32 layer, or were unscaled before they were recorded.
-            present = present & (is_zero | (history.min_abs >= smallest))
-        pool.piled += present & (is_zero | (2 * small > values))
-        pool.starved += present & (history.max_abs < smallest * _STARVED_QUANTA[names.role(name)])
+            quanta = history.min_abs / smallest
+            judged &= quanta == np.rint(quanta)
+        pool.judged += judged
+        pool.piled += judged & (2 * small > values)
+        pool.starved += judged & (history.max_abs < smallest * _STARVED_QUANTA[names.role(name)])
 
     def _below_normal(self, history: History) -> np.ndarray:
         if self.format.name == self.run.target:
