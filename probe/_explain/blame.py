@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from probe._data.finding import Finding, Severity
 from probe._explain.location import forward_of, op_name, source_line, where
@@ -12,13 +12,21 @@ from probe._explain.step import Step
 from probe._explain.suspects import KINDS, Damage
 
 MAX_CULPRITS = 3
+_GUESSES = 2
 
 
 def find_culprits(
-    candidates: Iterable[Node], causes_harm: Callable[[Collection[Node]], bool]
+    candidates: Iterable[Node],
+    causes_harm: Callable[[Collection[Node]], bool],
+    damage: Mapping[Node, Damage] | None = None,
 ) -> list[Node]:
     """The earliest candidate that does harm with the rest in float32, then any that it needs."""
     remaining = sorted(candidates, key=lambda node: node.order)
+    # The first op to wreck its own result is usually the cause; trying it saves a bisection.
+    wrecking = [n for n in remaining if damage and n in damage and damage[n].is_severe]
+    for node in wrecking[:_GUESSES]:
+        if causes_harm([node]):
+            return find_culprits(remaining[: remaining.index(node)], causes_harm) or [node]
     if not remaining or not causes_harm(remaining):
         return []
     culprits: list[Node] = []

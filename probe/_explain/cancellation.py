@@ -56,9 +56,9 @@ def explain_cancellation(
     jumps = []
     for node, samples in native.samples.items():
         pairs = zip(samples, reference.samples.get(node, []), strict=False)
-        after, *before = [harm.relative_error([a], [b]) for a, b in pairs] or [0.0]
-        if HARMFUL < after < math.inf and before and after > _GAIN * max(before):
-            jumps.append((node, max(before), after))
+        after, *inputs = [harm.relative_error([a], [b]) for a, b in pairs] or [0.0]
+        if HARMFUL < after < math.inf and inputs and after > _GAIN * max(inputs):
+            jumps.append((node, max(inputs), after))
 
     for node, before, after in jumps[:_MAX_TRIED]:
         if not _harms_alone(replayer, node, exact, harmed):
@@ -75,7 +75,7 @@ def explain_cancellation(
         place = where(step, node)
         if origin and origin is not node:
             message += f" The bits are first lost when {origin.type} rounds to {origin.half.name}."
-            place = f"{where(step, origin)}; magnified at {place}"
+            place = f"{where(step, origin)}; then {place}"
         fix = "keep the values in float32 between those ops, or centre them near zero first."
         return [Finding(severity, "cancellation", place, message, fix)]
     return []

@@ -12,7 +12,8 @@ from probe._explain import harm, inaccuracy, loss_scale, non_finite, risks
 from probe._explain.capture import capture
 from probe._explain.compiled import soften_if_xla_hides
 from probe._explain.mistakes import find_mistakes
-from probe._explain.obstacles import check_traced, find_obstacles
+from probe._explain.obstacles import check_traced, find_obstacles, replay_failure
+from probe._explain.program import downstream
 from probe._explain.progress import Progress
 from probe._explain.replay import Outcome, Replayer
 from probe._explain.scaling_misuse import check_scaling
@@ -34,7 +35,11 @@ def explain(step: Any, *batch: Any, progress: bool | None = None) -> Findings:
     with np.errstate(all="ignore"):
         trace = capture(step, batch)
         check_traced(trace)
-        return Findings(_examine(Replayer(Step(trace), report)))
+        try:
+            return Findings(_examine(Replayer(Step(trace), report)))
+        except Exception as error:
+            # The replay leans on TensorFlow's internals, and must not take a training run down.
+            return Findings([replay_failure(error)])
 
 
 def _examine(replayer: Replayer) -> list[Finding]:
@@ -45,21 +50,21 @@ def _examine(replayer: Replayer) -> list[Finding]:
     native = replayer.run(
         "replaying the step", step.halves, observer=headroom, watch=step.model_outputs
     )
-    reference = replayer.run("replaying it in float32") if step.halves else native
+    reference = replayer.run("replaying it in float32", watch=step.applied_values, update=False)
 
     misuse = check_scaling(replayer, reference)
     scaling, precision = _examine_precision(replayer, native, reference)
-    is_failing = bool(spoiled or collapsed) or non_finite.is_spoiled(step, native)
-    mistakes = find_mistakes(step, native, is_failing=is_failing and bool(spoiled or precision))
-    causes = [*(misuse or scaling), *mistakes, *precision]
-    if any(finding.severity == "error" for finding in causes):
-        collapsed = [dataclasses.replace(finding, severity="warning") for finding in collapsed]
+    is_failing = bool(spoiled) or _has_error(precision)
+    causes = [*(misuse or scaling), *find_mistakes(step, native, is_failing=is_failing), *precision]
+    if _has_error(causes):
+        collapsed = _as_warnings(collapsed)
     else:
         if not any(finding.kind == "constant-lost" for finding in causes):
             causes += risks.lost_constants(step)
-        causes += headroom.findings()
-        causes += risks.zero_gradients(step, reference)
-    return [*causes, *spoiled, *collapsed, *find_obstacles(step, reference)]
+        causes += [*headroom.findings(), *risks.zero_gradients(step, reference)]
+    is_explained = native.raised and _has_error(precision)
+    obstacles = [] if is_explained else find_obstacles(step, native)
+    return [*causes, *spoiled, *collapsed, *obstacles]
 
 
 def _examine_precision(
@@ -67,23 +72,41 @@ def _examine_precision(
 ) -> tuple[list[Finding], list[Finding]]:
     """Findings about the size of the loss scale, and about the ops."""
     step = replayer.step
-    if native.raised and not reference.raised:
-        return [], non_finite.explain_exception(replayer, native)
+    if native.raised and (findings := non_finite.explain_exception(replayer, native)):
+        return [], findings
     scales = [scale for scale in loss_scale.find_scales(replayer, reference) if scale.value > 1]
     scaling: list[Finding] = []
     if scales and non_finite.is_spoiled(step, native):
-        replayer, scaling = loss_scale.back_off(replayer, scales, native)
-        native = replayer.run("replaying at a lower scale", step.halves)
-        reference = replayer.run("replaying it in float32")
+        replayer, native, scaling = loss_scale.back_off(replayer, scales, native)
+        reference = replayer.run("replaying it in float32", update=False)
+
+    findings = _examine_gradients(replayer, native, reference, is_scaled=bool(scales))
+    findings = soften_if_xla_hides(replayer, reference, findings)
     if non_finite.is_spoiled(step, native):
-        findings = non_finite.explain_gradients(replayer, native)
-        return scaling, soften_if_xla_hides(replayer, reference, findings)
-    findings = []
-    if step.halves:
-        findings += inaccuracy.explain_gradients(
-            replayer, native, reference, is_scaled=bool(scales)
-        )
-        findings = soften_if_xla_hides(replayer, reference, findings)
+        return scaling, findings
     if harm.newly_non_finite(replayer, native):
         return scaling, findings + non_finite.explain_state(replayer, native)
     return scaling, findings + inaccuracy.explain_updates(replayer, native)
+
+
+def _examine_gradients(
+    replayer: Replayer, native: Outcome, reference: Outcome, *, is_scaled: bool
+) -> list[Finding]:
+    step = replayer.step
+    spoiled = harm.non_finite(harm.measure(step, native))
+    is_loss_read = not step.gradients or not downstream(step.losses).isdisjoint(step.returned)
+    if spoiled and (is_loss_read or spoiled != [harm.LOSS]):
+        return non_finite.explain_gradients(replayer, native)
+    findings = inaccuracy.explain_gradients(replayer, native, reference, is_scaled=is_scaled)
+    if spoiled and not _has_error(findings):
+        # A loss that nothing reads harms nothing while its gradients are right.
+        findings += _as_warnings(non_finite.explain_gradients(replayer, native))
+    return findings
+
+
+def _has_error(findings: list[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
+
+
+def _as_warnings(findings: list[Finding]) -> list[Finding]:
+    return [dataclasses.replace(finding, severity="warning") for finding in findings]

@@ -19,6 +19,7 @@ NOTICEABLE = 0.05
 ABOVE_NOISE = 3.0
 # A gradient this much smaller than its neighbours is float32's own rounding of zero.
 NEGLIGIBLE = 1e-4
+_SMALLEST_KERNEL = 8
 
 
 class Quantity(NamedTuple):
@@ -95,17 +96,28 @@ def non_finite(measures: Measures) -> list[Quantity]:
 
 
 def errors(measures: Measures, reference: Measures) -> dict[Quantity, float]:
-    """Leaves out variables whose true gradient is zero, such as a bias before a normalisation."""
-    found = {}
-    for name, exact in reference.items():
-        if len(measures.get(name, ())) == len(exact):
-            sizes = [norm([array]) for array in exact]
-            floor = NEGLIGIBLE * max(sizes) if name.kind == "gradient" else 0
-            kept = [i for i, size in enumerate(sizes) if not size < floor]
-            found[name] = relative_error(
-                [measures[name][i] for i in kept], [exact[i] for i in kept]
-            )
-    return found
+    shared = (name for name in reference if len(measures.get(name, ())) == len(reference[name]))
+    return {
+        name: (_layer_error if name.kind == "gradient" else relative_error)(
+            measures[name], reference[name]
+        )
+        for name in shared
+    }
+
+
+def _layer_error(arrays: list[np.ndarray], exact: list[np.ndarray]) -> float:
+    """That of a layer's gradients together, or of one of its kernels if that is worse.
+
+    A bias is not judged alone: its true gradient may be near zero by chance, or exactly zero, as
+    before a normalisation.
+    """
+    sizes = [norm([array]) for array in exact]
+    kept = [i for i, size in enumerate(sizes) if not size < NEGLIGIBLE * max(sizes)]
+    kernels = [[i] for i in kept if exact[i].ndim > 1 and exact[i].size >= _SMALLEST_KERNEL]
+    return max(
+        relative_error([arrays[i] for i in part], [exact[i] for i in part])
+        for part in [kept, *(kernel for kernel in kernels if kernel != kept)]
+    )
 
 
 def newly_non_finite(replayer: Replayer, outcome: Outcome) -> list[Any]:
@@ -137,7 +149,8 @@ def describe_error(measures: Measures, harmed: dict[Quantity, float]) -> str:
     worst = max(harmed, key=lambda name: (name.kind != "loss", harmed[name]))
     state = f"{percent(harmed[worst])} off" if norm(measures[worst]) else "exactly zero, unlike in"
     others = sum(name.kind == worst.kind for name in harmed) - 1
-    more = f", and {others} more {'is' if others == 1 else 'are'} off too" if others else ""
+    noun = "layer" if worst.kind == "gradient" else "variable"
+    more = f", and it is off in {others} more {noun}{'s' * (others > 1)}" if others else ""
     return f"T{str(worst)[1:]} is {state} a float32 replay (measured){more}."
 
 

@@ -22,6 +22,7 @@ _CONTRACTIONS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv")
 # XLA accumulates these in float32, where TensorFlow's own kernels may not.
 _REDUCTIONS = {"Sum", "Mean", "BiasAddGrad", "Softmax", "LogSoftmax", "AvgPool", "L2Loss"}
 _FLOAT16_SPARE_BITS = 13
+_SMALL_DRAW = 2.0**-12
 
 
 class Precision(enum.Enum):
@@ -48,6 +49,11 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 def is_random(node: Node) -> bool:
     return any(word in node.type for word in ("Random", "TruncatedNormal", "Multinomial"))
+
+
+def without_zeros(uniform: Any) -> Any:
+    """A 16-bit uniform draw is exactly 0 once in 128 or 1,024 times; a float32 one hardly ever."""
+    return tf.maximum(cast(uniform, tf.float32), _SMALL_DRAW)
 
 
 def writes_variables(node: Node) -> bool:

@@ -21,7 +21,8 @@ _FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "optree", "wrapt", "numpy"}
 def where(step: Step, node: Node, variable: Variable | None = None) -> str:
     forward = forward_of(step, node)
     parts = [f"variable {variable.name}"] if variable else []
-    parts += [_owner(step, forward), f"op {op_name(step, node)}", source_line(forward.op)]
+    parts += [_owner(step, forward), _keras_loss(forward.op), f"op {op_name(step, node)}"]
+    parts.append(source_line(forward.op))
     return ", ".join(filter(None, parts))
 
 
@@ -48,7 +49,7 @@ def source_line(op: Any) -> str:
 
 def user_line(frames: Iterable[Any]) -> str:
     """The innermost line outside the frameworks; if that is a library's, the user's own too."""
-    lines = []
+    lines: list[str] = []
     for frame in reversed(list(frames)):
         if frame.filename == _CAPTURE:
             break
@@ -61,6 +62,15 @@ def user_line(frames: Iterable[Any]) -> str:
         if not package:
             break
     return ", called from ".join(lines)
+
+
+def _keras_loss(op: Any) -> str:
+    for frame in op.traceback or ():
+        is_keras = _package_of(frame.filename) in ("keras", "tf_keras")
+        is_loss = is_keras and os.path.basename(frame.filename) == "losses.py"
+        if is_loss and frame.name != "call" and not frame.name.startswith("_"):
+            return f"loss {frame.name}"
+    return ""
 
 
 def _package_of(filename: str) -> str:

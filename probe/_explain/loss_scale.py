@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from dataclasses import dataclass
 
@@ -12,13 +11,13 @@ from probe._data.finding import Finding
 from probe._explain import harm
 from probe._explain.kernels import to_numpy
 from probe._explain.location import source_line
-from probe._explain.non_finite import is_spoiled
 from probe._explain.program import Value, upstream
 from probe._explain.replay import Outcome, Replayer
 from probe._explain.step import Factor, Objective, Step, Variable
 
 # A smaller factor is taken for a loss weight.
 SMALLEST_HAND_SCALE = 100.0
+_HALVINGS_A_TRY = 4
 
 
 @dataclass(frozen=True)
@@ -105,19 +104,25 @@ def lowered(replayer: Replayer, scales: list[Scale], halvings: int) -> Replayer:
 
 def back_off(
     replayer: Replayer, scales: list[Scale], native: Outcome
-) -> tuple[Replayer, list[Finding]]:
-    """Gradients overflow: go on at the largest scale at which they do not, or else at 1."""
+) -> tuple[Replayer, Outcome, list[Finding]]:
+    """Gradients overflow: go on at a lower scale at which they do not, or else at 1."""
     step = replayer.step
     largest = max(scales, key=lambda scale: scale.value)
     most = math.ceil(math.log2(largest.value))
-
-    def is_finite(halvings: int) -> bool:
+    for halvings in [*range(_HALVINGS_A_TRY, most, max(_HALVINGS_A_TRY, most // 4)), most]:
         trial = lowered(replayer, scales, halvings)
-        return not is_spoiled(step, trial.run("trying a lower scale", step.halves, update=False))
-
-    if not is_finite(most):
-        return lowered(replayer, scales, most), []
-    halvings = 1 + bisect.bisect_left(range(1, most), True, key=is_finite)
+        outcome = trial.run("trying a lower loss scale", step.halves)
+        spoiled = harm.non_finite(harm.measure(step, outcome))
+        if not spoiled or harm.LOSS in spoiled:
+            break
+    if spoiled:
+        # At 1, no overflow that the scale alone causes can be mistaken for the fault.
+        trial = lowered(replayer, scales, most)
+        return (
+            trial,
+            outcome if halvings == most else trial.run("replaying unscaled", step.halves),
+            [],
+        )
     safe = max(largest.value / 2**halvings, 1.0)
     message = f"Gradients overflow at loss scale {largest.value:,.0f}, and not at {safe:,.0f}."
     if harm.newly_non_finite(replayer, native):
@@ -127,10 +132,10 @@ def back_off(
     else:
         message += " This step is skipped, which is routine for a dynamic loss scale."
         finding = Finding("note", "routine-overflow", place(step), message, "")
-        return lowered(replayer, scales, halvings), [finding]
+        return trial, outcome, [finding]
     fix = f"use a scale of {safe:,.0f} or less, or a dynamic one (LossScaleOptimizer)."
     finding = Finding("error", "loss-scale-too-high", place(step), message, fix)
-    return lowered(replayer, scales, halvings), [finding]
+    return trial, outcome, [finding]
 
 
 def _is_constant(value: Value) -> bool:

@@ -65,7 +65,7 @@ def _broadcasts(step: Step, loss_nodes: list[Node]) -> Iterator[Finding]:
             where(step, node),
             f"{node.type} broadcasts shape {shape} against {(*shape, 1)}, giving "
             f"{tuple(node.outputs[0].shape)}: every sample is paired with every other. Precision "
-            "is not the cause. Keras's own losses match the ranks first, so fit does not show this.",
+            "is not the cause. Keras matches the ranks for its losses, so fit does not show this.",
             "give both the same shape, with y[..., None] or tf.squeeze.",
         )
         return

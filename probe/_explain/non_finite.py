@@ -16,7 +16,7 @@ from probe._explain.location import forward_of, op_name, where
 from probe._explain.program import Node
 from probe._explain.replay import Outcome, Replayer
 from probe._explain.step import Step
-from probe._explain.suspects import Inspector
+from probe._explain.suspects import inspect
 from probe._explain.taint import Taint, Tracker
 
 _FLOOR = "add a small constant to its argument, or clamp it away from 0."
@@ -68,13 +68,16 @@ def is_spoiled(step: Step, outcome: Outcome) -> bool:
 def explain_gradients(replayer: Replayer, native: Outcome) -> list[Finding]:
     """The loss or a gradient is not finite."""
     step = replayer.step
-    results = [*step.losses, *(gradient.values for gradient in step.gradients)]
+    measures = harm.measure(step, native)
+    # A non-finite loss has its own cause, whatever else may spoil the gradients later.
+    is_forward = harm.LOSS in harm.non_finite(measures)
+    results = step.losses if is_forward else [v for g in step.gradients for v in g.parts]
 
     def spoiled(outcome: Outcome) -> list[Any]:
         tensors = (tensor for tensor in map(outcome.get, results) if tensor is not None)
         return [tensor for tensor in tensors if not harm.is_finite(to_numpy(tensor))]
 
-    opening = harm.describe_non_finite(harm.measure(step, native))
+    opening = harm.describe_non_finite(measures)
     return _explain(replayer, spoiled, opening, update=False)
 
 
@@ -92,20 +95,17 @@ def explain_state(replayer: Replayer, native: Outcome) -> list[Finding]:
 def explain_exception(replayer: Replayer, native: Outcome) -> list[Finding]:
     """An op raises as written and not in float32, as when a rounded index is out of range."""
     step, raised = replayer.step, native.raised
-    assert raised
-    inspector = Inspector(replayer)
-    replayer.run("comparing each op with float32", step.halves, observer=inspector)
+    if raised is None or replayer.run("replaying it in float32").raised:
+        return []
+    damage = inspect(replayer)
 
     def causes_harm(nodes: Collection[Node]) -> bool:
         return replayer.run("narrowing down the cause", nodes).raised is not None
 
-    culprits = find_culprits(inspector.damage, causes_harm) or find_culprits(
-        step.halves, causes_harm
-    )
+    culprits = find_culprits(damage, causes_harm, damage)
+    culprits = culprits or find_culprits(step.halves, causes_harm)
     opening = f"The step fails, though not in float32: {raised.reason}."
-    return (
-        [accuse(step, culprits, inspector.damage, opening, broken=raised.node)] if culprits else []
-    )
+    return [accuse(step, culprits, damage, opening, broken=raised.node)] if culprits else []
 
 
 def _explain(
@@ -123,16 +123,14 @@ def _explain(
 
     if causes_harm(()):
         return [_not_precision(step, follow(()), opening)]
-    inspector = Inspector(replayer)
-    replayer.run("comparing each op with float32", step.halves, observer=inspector, update=update)
-    culprits = find_culprits(inspector.damage, causes_harm) or find_culprits(
-        step.halves, causes_harm
-    )
+    damage = inspect(replayer, update=update)
+    culprits = find_culprits(damage, causes_harm, damage)
+    culprits = culprits or find_culprits(step.halves, causes_harm)
     if not culprits:
         return [Finding("error", "non-finite", "", opening, "run the step in float32.")]
     taint = follow(culprits)
-    broken = taint and (taint.nan_at if taint.maker in culprits else taint.maker)
-    return [accuse(step, culprits, inspector.damage, opening, broken=broken)]
+    broken = (taint.nan_at if taint.maker in culprits else taint.maker) if taint else None
+    return [accuse(step, culprits, damage, opening, broken=broken)]
 
 
 def _not_precision(step: Step, taint: Taint | None, opening: str) -> Finding:

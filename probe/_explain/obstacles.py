@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
+import textwrap
 import traceback
+
+import tensorflow as tf
 
 from probe._data.finding import Finding
 from probe._explain.capture import Trace
@@ -11,6 +15,8 @@ from probe._explain.location import user_line, where
 from probe._explain.replay import Missing, Outcome
 from probe._explain.step import Step
 
+_KERAS_PREAMBLE = "Exception encountered when calling"
+_LONGEST_CAUSE = 200
 _WRONG_ARGUMENTS = re.compile(r"positional arguments?|required keyword-only argument")
 
 
@@ -22,11 +28,11 @@ def check_traced(trace: Trace) -> None:
         raise TypeError(f"The step cannot be called with this batch: {_summary(error)}") from error
 
 
-def find_obstacles(step: Step, reference: Outcome) -> list[Finding]:
+def find_obstacles(step: Step, native: Outcome) -> list[Finding]:
     error = step.trace.error
-    missing = (value for value in reference.values.values() if isinstance(value, Missing))
-    obstacle = next(missing, reference.raised)
-    checked = _what_was_checked(step, reference)
+    missing = (value for value in native.values.values() if isinstance(value, Missing))
+    obstacle = next(missing, native.raised)
+    checked = _what_was_checked(step, native)
     if obstacle:
         message = f"{obstacle.node.type} cannot be replayed: {obstacle.reason}. {checked}"
         fix = "check that the step runs on this batch, and pass the batch in as tensors."
@@ -43,28 +49,39 @@ def find_obstacles(step: Step, reference: Outcome) -> list[Finding]:
 def untraceable(error: Exception, consequence: str) -> Finding:
     message = f"The step cannot be traced to its end. {_summary(error)} {consequence}"
     fix = (
-        "make the step work under tf.function: move .numpy(), float() and other Python on "
-        "tensor values out of it, and return the tensors instead."
+        "make the step run on this batch under tf.function. Move .numpy(), float() and other "
+        "Python on tensor values out of it, and return the tensors instead."
     )
     return Finding("warning", "not-replayed", _raised_at(error), message, fix)
 
 
-def _what_was_checked(step: Step, reference: Outcome) -> str:
+def replay_failure(error: Exception) -> Finding:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{frame.name} at {os.path.basename(frame.filename)}:{frame.lineno}"
+    message = f"probe could not replay the step on TensorFlow {tf.__version__}. {_summary(error)}"
+    is_memory = isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
+    fix = "use a smaller batch." if is_memory else "record the run and read its findings() instead."
+    return Finding("warning", "not-replayed", place, message, fix)
+
+
+def _what_was_checked(step: Step, native: Outcome) -> str:
     parts = {
-        "the forward pass": any(reference.get(loss) is not None for loss in step.losses),
-        "the gradients": any(reference.get(g.values) is not None for g in step.gradients),
-        "the update": any(variable.trainable for variable in reference.state),
+        "the forward pass": any(native.get(loss) is not None for loss in step.losses),
+        "the gradients": any(native.get(g.values) is not None for g in step.gradients),
+        "the update": any(variable.trainable for variable in native.state),
     }
     checked = [name for name, is_checked in parts.items() if is_checked]
     return f"Checked: {', '.join(checked)}." if checked else "Nothing could be checked."
 
 
 def _summary(error: Exception) -> str:
-    # AutoGraph puts the user's traceback before the cause.
-    text = str(error)
-    causes = re.findall(r"^\s*\w+(?:Error|Exception): (.*)", text, re.MULTILINE)
-    cause = causes[-1] if causes else text.strip().split("\n")[0]
-    return f"{type(error).__name__}: {cause.rstrip('.')}."
+    # AutoGraph puts the user's traceback before the cause, and Keras the layers around it.
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    text = re.split(r"^\s*\w+(?:Error|Exception): ", text, flags=re.MULTILINE)[-1]
+    lines = (line.strip() for line in text.split("\n"))
+    cause = next((line for line in lines if line and not line.startswith(_KERAS_PREAMBLE)), "")
+    cause = textwrap.shorten(cause, _LONGEST_CAUSE, placeholder=" [...]").removesuffix(".")
+    return f"{type(error).__name__}: {cause}."
 
 
 def _raised_at(error: Exception) -> str:

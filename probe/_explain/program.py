@@ -39,15 +39,12 @@ class Node:
     origin: tracing.Origin
     order: int
     inputs: list[Value]
+    is_recording: bool = False  # one of probe's own ops
     half: Any = None
     literal: np.ndarray | None = None
     outputs: list[Value] = field(default_factory=list)
     bodies: list[Body] = field(default_factory=list)
     last_use_of: list[Value] = field(default_factory=list)
-
-    @property
-    def is_recording(self) -> bool:
-        return is_recording(self.op.name)
 
 
 @dataclass(eq=False)
@@ -55,11 +52,6 @@ class Body:
     parameters: list[Value]
     nodes: list[Node]
     results: list[Value]
-
-
-def is_recording(op_name: str) -> bool:
-    """Whether an op is one of probe's own."""
-    return any(part.startswith(tracing.RECORDING_SCOPE) for part in op_name.split("/"))
 
 
 class Program:
@@ -100,6 +92,8 @@ class Program:
         node = Node(op, op.type, origin, len(self.nodes), self.values(op.inputs))
         self.nodes.append(node)
         self._nodes[op] = node
+        scopes = op.name.split("/")
+        node.is_recording = any(scope.startswith(tracing.RECORDING_SCOPE) for scope in scopes)
         node.literal = self._notes.literals.get(op)
         node.outputs = [Value(node, tensor.dtype, tensor.shape) for tensor in op.outputs]
         names = [] if node.is_recording else _body_names(op)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +19,9 @@ from probe._explain.kernels import (
     Kernels,
     Precision,
     is_random,
+    without_zeros,
 )
-from probe._explain.program import CALLS, CONDS, LOOPS, Body, Node, Value
+from probe._explain.program import CALLS, CONDS, HALVES, LOOPS, Body, Node, Value
 from probe._explain.progress import Progress
 from probe._explain.step import Step, Variable
 
@@ -99,9 +102,14 @@ class Replayer:
         watch: Collection[Value] = (),
         update: bool = True,
     ) -> Outcome:
-        """Replay with the `native` ops as written. Without `update`, stop at the gradients."""
+        """Replay with the `native` ops as written. Without `update`, stop once the losses,
+        the gradients and `watch` are known."""
         self.progress.begin(purpose)
-        return _Replay(self, frozenset(native), others, observer, watch).run(update)
+        return _Replay(self, frozenset(native), others, observer, watch, update).run()
+
+
+class _Finished(Exception):
+    """Everything asked for is known."""
 
 
 class _Replay:
@@ -112,29 +120,29 @@ class _Replay:
         others: Precision,
         observer: Observer | None,
         watch: Collection[Value],
+        update: bool,
     ) -> None:
         step = replayer.step
         self.replayer, self.native, self.others, self.observer = replayer, native, others, observer
         self.outcome = Outcome()
-        self.results = {*step.losses, *(v for g in step.gradients for v in g.parts)}
-        self.watched = {*watch, *self.results, *(v for g in step.applied for v in g.parts)}
+        self.watched = {*watch, *step.losses, *(v for g in step.gradients for v in g.parts)}
         self.watched |= {f.value for objective in step.objectives for f in objective.factors}
+        self.last = max((v.node.order for v in self.watched), default=0) if not update else math.inf
         self.draw_counts: collections.Counter[Node] = collections.Counter()
 
-    def run(self, update: bool) -> Outcome:
+    def run(self) -> Outcome:
         step = self.replayer.step
-        main = step.program.main
-        if not update:
-            last = max((value.node.order for value in self.results), default=0)
-            main = Body(main.parameters, [node for node in main.nodes if node.order <= last], [])
         inputs = step.inputs | {variable.parameter: variable for variable in step.variables}
-        self._run_body(main, list(inputs.values()))
+        with contextlib.suppress(_Finished):
+            self._run_body(step.program.main, list(inputs.values()))
         return self.outcome
 
     def _run_body(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
         live: dict[Value, Any] = {}
         self._bind(live, body.parameters, arguments)
         for node in body.nodes:
+            if node.order > self.last:
+                raise _Finished
             self._bind(live, node.outputs, self._run_node(node, [live[v] for v in node.inputs]))
             for value in node.last_use_of:
                 del live[value]
@@ -190,20 +198,27 @@ class _Replay:
     def _compute(self, node: Node, inputs: list[Any], dtypes: list[Any]) -> list[Any]:
         kernels, draws = self.replayer.kernels, self.replayer.draws
         precision = Precision.NATIVE if node in self.native else self.others
-        if not is_random(node) or node.type.startswith("Stateless"):
+        if not is_random(node):
             return kernels.run(node, inputs, dtypes, precision)
         # Every replay must see the same dropout mask.
         key = (node, self.draw_counts[node])
         self.draw_counts[node] += 1
-        if key not in draws:
-            draws[key] = kernels.run(node, inputs, dtypes, precision)
-        return list(draws[key])
+        if node.type.startswith("Stateless"):
+            drawn = kernels.run(node, inputs, dtypes, precision)
+        else:
+            drawn = draws[key] = draws.get(key) or kernels.run(node, inputs, dtypes, precision)
+        is_coarse = "Uniform" in node.type and node.outputs[0].dtype in HALVES
+        return [without_zeros(drawn[0])] if is_coarse and node not in self.native else list(drawn)
 
     def _run_control_flow(self, node: Node, inputs: list[Any]) -> list[Any]:
         if node.type in CALLS:
             return self._run_body(node.bodies[0], inputs)
         if node.type in LOOPS:
-            return self._run_loop(node, inputs)
+            # Any round may change what is watched, so a loop always runs to its end.
+            last, self.last = self.last, math.inf
+            results = self._run_loop(node, inputs)
+            self.last = last
+            return results
         choice, *arguments = inputs
         if isinstance(choice, Missing):
             return [choice] * len(node.outputs)

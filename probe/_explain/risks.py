@@ -11,7 +11,7 @@ from probe._explain import harm
 from probe._explain.blame import accuse
 from probe._explain.kernels import to_numpy
 from probe._explain.location import where
-from probe._explain.program import HALVES, Node, constant_of, source
+from probe._explain.program import HALVES, Node, constant_of, source, upstream
 from probe._explain.replay import Event, Outcome
 from probe._explain.step import Step
 from probe._explain.suspects import is_constant, lost_constant
@@ -25,12 +25,15 @@ class Headroom:
 
     def __init__(self, step: Step) -> None:
         self._step = step
+        outputs = step.layer_outputs.keys() & step.learned
+        self._watched = upstream(
+            outputs, through=lambda v: v.node.type in ("Identity", "IdentityN")
+        )
         self._first: tuple[Node, float] | None = None
 
     def __call__(self, event: Event) -> None:
         for value, result in zip(event.node.outputs, event.results, strict=False):
-            is_watched = value.dtype == tf.float16 and value in self._step.layer_outputs
-            if is_watched and not self._first and value in self._step.learned:
+            if value.dtype == tf.float16 and value in self._watched and not self._first:
                 largest = float(np.abs(to_numpy(result)).max(initial=0))
                 if _FLOAT16_MAX / 2 < largest <= _FLOAT16_MAX:
                     self._first = (event.node, largest)

@@ -76,7 +76,9 @@ def _vary_scale(replayer: Replayer, reference: Outcome, scaler: Scaler) -> Findi
     if variable is None or not step.objectives:
         return None
     scale = replayer.start_of(variable)
-    varied = replayer.changed({variable: scale * _PROBE_RATIO}).run("varying the loss scale")
+    varied = replayer.changed({variable: scale * _PROBE_RATIO}).run(
+        "varying the loss scale", watch=step.applied_values, update=False
+    )
     reached = downstream([variable.parameter])
     is_used = any(objective.target in reached for objective in step.objectives)
     for objective in step.objectives:

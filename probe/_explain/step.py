@@ -88,6 +88,10 @@ class Step:
         found = (self._by_handle.get(id(handle)) for handle in tracing.handles_of(live))
         return next(filter(None, found), None)
 
+    @property
+    def applied_values(self) -> list[Value]:
+        return [value for gradient in self.applied for value in gradient.parts]
+
     @cached_property
     def learned(self) -> set[Value]:
         """Every value that depends on a trainable variable."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,11 +40,18 @@ class Damage:
     kind: str
     account: str
     variable: Variable | None = None
+    is_severe: bool = False  # the result as a whole is far off
 
 
-class Inspector:
-    """An observer. `damage` gets every op that did more than round, and what it did."""
+def inspect(replayer: Replayer, *, update: bool = True) -> dict[Node, Damage]:
+    """Every op that does more than round its result, and what it does."""
+    inspector = _Inspector(replayer)
+    halves = replayer.step.halves
+    replayer.run("comparing each op with float32", halves, observer=inspector, update=update)
+    return inspector.damage
 
+
+class _Inspector:
     def __init__(self, replayer: Replayer) -> None:
         self.damage: dict[Node, Damage] = {}
         self._replayer = replayer
@@ -62,7 +70,10 @@ class Inspector:
         for result, exact, variable in zip(event.results, twin, targets, strict=True):
             if result.dtype in HALVES and result.shape == exact.shape:
                 form = TARGETS[result.dtype.name]
-                self._keep(node, self._judge(event, to_numpy(result), to_numpy(exact), form))
+                got, wanted = to_numpy(result), to_numpy(exact)
+                if damage := self._judge(event, got, wanted, form):
+                    is_severe = relative_error([got], [wanted]) > HARMFUL
+                    self._keep(node, dataclasses.replace(damage, is_severe=is_severe))
                 if variable:
                     self._keep(node, _lost_update(event, variable, result, exact))
 
@@ -120,7 +131,7 @@ def _out_of_range(got: np.ndarray, exact: np.ndarray, form: Format) -> Damage | 
         return Damage("overflow", f"{account} {_largest(form)}")
     nonzero = finite & (exact != 0)
     flushed = nonzero & (got == 0)
-    share_flushed = np.count_nonzero(flushed) / max(np.count_nonzero(nonzero), 1)
+    share_flushed = _share(flushed, nonzero)
     if share_flushed > FLUSHED_SHARE:
         typical = float(np.median(np.abs(exact[flushed])))
         if typical >= form.min_normal:
@@ -164,13 +175,17 @@ def _lost_update(event: Event, variable: Variable, result: object, exact: object
     if not HARMFUL < relative_error([change], [wanted]) < np.inf:
         return None
     moving = wanted != 0
-    lost = np.count_nonzero(moving & (change == 0)) / max(np.count_nonzero(moving), 1)
+    lost = _share(moving & (change == 0), moving)
     account = (
         f"rounds away {percent(lost)} of the updates to {variable.name}: steps near "
         f"{np.median(np.abs(wanted[moving])):.2g} are too small for {variable.start.dtype.name} "
         f"values near {np.median(np.abs(before[moving])):.2g}"
     )
-    return Damage("update-lost", account, variable)
+    return Damage("update-lost", account, variable, is_severe=True)
+
+
+def _share(part: np.ndarray, whole: np.ndarray) -> float:
+    return int(np.count_nonzero(part)) / max(int(np.count_nonzero(whole)), 1)
 
 
 def _number(value: float) -> str:

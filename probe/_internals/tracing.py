@@ -18,7 +18,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import autograph_util, polymorphic_function
 from tensorflow.python.framework import function_def_to_graph, ops
 
@@ -110,6 +111,7 @@ class Recorder:
             self._hook(ops, "_create_graph_constant", self._create_constant)
             self._hook(execute, "record_gradient", self._record_gradient)
             self._hook(type(ops._gradient_registry), "lookup", self._find_gradient_function)
+            self._hook(record, "record_operation", self._record_custom_gradient)
             self._hook(tf.GradientTape, "gradient", self._tape_gradient)
             if self._inline:
                 self._hook(polymorphic_function.Function, "__call__", self._call_function)
@@ -141,7 +143,7 @@ class Recorder:
         found = getattr(owner, name, None)
         if found is None:
             return
-        original = found.fget if isinstance(found, property) else found
+        original: Any = found.fget if isinstance(found, property) else found
 
         @functools.wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
@@ -199,6 +201,18 @@ class Recorder:
             attrs.forward = outputs[0].op
         original(name, inputs, attrs, outputs)
 
+    def _record_custom_gradient(
+        self, original: Any, op_type: str, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        backward_function = args[0] if args else kwargs.pop("backward_function")
+        changes = {**vars(self._current.origin), "backward": True}
+
+        def differentiate(*gradients: Any) -> Any:
+            with self.within(**changes):
+                return backward_function(*gradients)
+
+        original(op_type, outputs, inputs, differentiate, *args[1:], **kwargs)
+
     def _find_gradient_function(self, original: Any, registry: Any, name: str) -> Any:
         function = original(registry, name)
         if function is None or registry is not ops._gradient_registry:
@@ -227,7 +241,8 @@ class Recorder:
             result = original(tape, target, sources, output_gradients, *args, **kwargs)
         pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(result), strict=False)
         wanted = [(source, gradient) for source, gradient in pairs if handles_of(source)]
-        if wanted:
+        # A tape inside a gradient function, as in recompute_grad, is part of the outer one's work.
+        if wanted and not self._current.origin.backward:
             targets, seeds = tf.nest.flatten(target), tf.nest.flatten(output_gradients)
             variables, gradients = map(list, zip(*wanted, strict=True))
             self.notes.gradient_calls.append(GradientCall(targets, seeds, variables, gradients))
@@ -282,7 +297,7 @@ def _loaded_keras() -> list[Any]:
     return [sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules]
 
 
-def _subclasses(base: type) -> list[type]:
+def _subclasses(base: Any) -> list[type]:
     return [c for child in base.__subclasses__() for c in (child, *_subclasses(child))]
 
 
@@ -330,12 +345,16 @@ def python_body(function: Any) -> Callable[..., Any]:
     """The Python that `tf.function` would trace for a function or a `tf.function`."""
     if isinstance(function, tf.types.experimental.ConcreteFunction):
         return function
-    if not is_tf_function(function):
-        return autograph_util.py_func_from_autograph(function)
-    if not function._autograph:
-        return function.python_function
-    options = function._experimental_autograph_options
-    return autograph_util.py_func_from_autograph(function.python_function, options)
+    body, options, status = function, None, ag_ctx.Status.ENABLED
+    if is_tf_function(function):
+        body, options = function.python_function, function._experimental_autograph_options
+        status = status if function._autograph else ag_ctx.Status.DISABLED
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with ag_ctx.ControlStatusCtx(status):
+            return autograph_util.py_func_from_autograph(body, options)(*args, **kwargs)
+
+    return tf.autograph.experimental.do_not_convert(call)
 
 
 def handles_of(variable: Any) -> list[Any]:
