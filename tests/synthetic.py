@@ -134,3 +134,19 @@ def write_long_run(logdir, steps, tensors, overflow_at):
         sources[f"grad/block_{number // 4}/dense_{number % 4}/kernel"] = (records, choice)
     loss = 0.2 + 3 * np.exp(-np.linspace(0, 5, steps)) + 0.05 * rng.random(steps)
     return write_run(logdir, sources, steps=steps, loss=loss, scale=scale, skips=True)
+
+
+def verdicts(run):
+    return [(finding.severity, finding.kind) for finding in run.findings()]
+
+
+def assert_never_an_error(run):
+    """At every length that the monitor reviews, and in windows all along."""
+    count = len(run.steps)
+    spans = [(0, stop) for stop in (0, 1, 2, 3, 4, 8, 16, 32, 64, count)]
+    starts = range(1, count, max(count // 5, 1))
+    spans += [(start, start + length) for start in starts for length in (20, 256)]
+    for seen in (run, without_taps(run)):
+        for span in spans:
+            findings = window(seen, *span).findings()
+            assert all(finding.severity != "error" for finding in findings), (span, findings)

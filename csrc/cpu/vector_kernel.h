@@ -30,6 +30,30 @@ struct BitSums {
   }
 };
 
+// Asks for the coming blocks a little at a time, from every pass. Asked for only by the first pass,
+// memory would stall that pass and lie idle during the others.
+class Prefetcher {
+ public:
+  // Keeps between one and two blocks ahead of `block`.
+  PROBE_INLINE void Follow(const char* block, int block_bytes) {
+    const uintptr_t nearest = reinterpret_cast<uintptr_t>(block) + block_bytes;
+    const uintptr_t farthest = nearest + block_bytes;
+    next_ = next_ < nearest ? nearest : next_ > farthest ? farthest : next_;
+  }
+
+  template <int Bytes>
+  PROBE_INLINE void Advance() {
+    for (int at = 0; at < Bytes; at += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + at), 0, kIntoL2);
+    }
+    next_ += Bytes;
+  }
+
+ private:
+  static constexpr int kIntoL2 = 2;
+  uintptr_t next_ = 0;  // not a pointer: it runs past the input, which is harmless to prefetch
+};
+
 template <class V, class F>
 class BlockScanner {
   using Vec = typename V::Vec;
@@ -43,9 +67,12 @@ class BlockScanner {
   static constexpr int kGroupBytes = kWidth * sizeof(Bits);
   static constexpr int kRoundGroups = 1 << Sums::kLevels;
   static constexpr int kBlock = 4096;
+  // What each pass prefetches for each group, roughly in proportion to the time that it takes.
+  static constexpr int kPackPrefetch = kGroupBytes * (sizeof(Bits) == 4 ? 4 : 6) / 8;
+  static constexpr int kComparePrefetch = kGroupBytes / 4;
+  static constexpr int kOctetPrefetch = kGroupBytes / 8;
   // code = exponent + kCodeOffset. Zero has code 0, which lies outside every range that is counted.
   static constexpr int kCodeOffset = kIsFloat16 ? F::kBias + F::kMantissaBits : F::kBias;
-  static constexpr int kLineBytes = 64;
 
  public:
   BlockScanner(const Thresholds& thresholds, int64_t* record)
@@ -63,6 +90,7 @@ class BlockScanner {
   PROBE_INLINE void Open(const char* data, int size) {
     data_ = data;
     size_ = size;
+    ahead_.Follow(data, kBlock * sizeof(Bits));
     whole_groups_ = size / kWidth;
     if (const int rest = size % kWidth) {
       // Zeros are never counted, only inferred, so they are harmless as padding.
@@ -71,16 +99,21 @@ class BlockScanner {
     }
   }
 
-  template <class Visit>
-  PROBE_INLINE void ForEachGroup(Visit visit) const {
+  template <int PrefetchBytes, class Visit>
+  PROBE_INLINE void ForEachGroup(Visit visit) {
     const char* group = data_;
-    for (int i = whole_groups_; i > 0; --i, group += kGroupBytes) visit(group);
+    Prefetcher ahead = ahead_;  // a local stays in a register
+    for (int i = whole_groups_; i > 0; --i, group += kGroupBytes) {
+      ahead.Advance<PrefetchBytes>();
+      visit(group);
+    }
+    ahead_ = ahead;
     if (size_ % kWidth) visit(tail_);
   }
 
   template <class Visit>
-  PROBE_INLINE void ForEachVector(Visit visit) const {
-    ForEachGroup([&](const char* group) {
+  PROBE_INLINE void ForEachVector(Visit visit) {
+    ForEachGroup<kComparePrefetch>([&](const char* group) {
 #pragma GCC unroll 4
       for (unsigned i = 0; i < sizeof(Bits); ++i) visit(Magnitudes(group + i * kWidth));
     });
@@ -107,11 +140,10 @@ class BlockScanner {
   PROBE_INLINE void PackCodes() {
     Vec below_min = Lanes::Splat(static_cast<Bits>(-1)), max = {};
     Vec* codes = codes_;
-    ForEachGroup([&](const char* group) {
+    ForEachGroup<kPackPrefetch>([&](const char* group) {
       Vec values[sizeof(Bits)];
 #pragma GCC unroll 4
       for (unsigned i = 0; i < sizeof(Bits); ++i) {
-        if (i * kWidth % kLineBytes == 0) Prefetch(group + i * kWidth);
         values[i] = Magnitudes(group + i * kWidth);
         max = Lanes::Max(max, values[i]);
         // Less one, a zero wraps round and so never wins.
@@ -123,12 +155,6 @@ class BlockScanner {
     codes_end_ = codes;
     min_ = static_cast<Bits>(Smallest(below_min) + 1);
     max_ = Largest(max);
-  }
-
-  static PROBE_INLINE void Prefetch(const char* at) {
-    // As an integer, because the address may lie past the input; prefetching it is harmless.
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + kBlock * sizeof(Bits)));
   }
 
   // The codes of one group, in no particular order.
@@ -195,18 +221,22 @@ class BlockScanner {
   PROBE_INLINE void CountCodes(int first_bin) {
     const Vec first_code = V::SplatByte(first_bin + kMinExponent + kCodeOffset);
     Sums sums[Octets];
+    Prefetcher ahead = ahead_;
     typename V::BitCounter counters[Octets];
     for (const Vec* codes = codes_; codes != codes_end_; codes += kRoundGroups) {
       Vec carries[Octets];
-      SumOneHots<Octets, Sums::kLevels>(codes, first_code, sums, carries);
+      SumOneHots<Octets, Sums::kLevels>(codes, first_code, sums, carries, ahead);
       for (int o = 0; o < Octets; ++o) counters[o].AddCarry(carries[o]);
     }
+    ahead_ = ahead;
     for (int o = 0; o < Octets; ++o) counters[o].Finish(sums[o].level, bins_ + first_bin + 8 * o);
   }
 
   // Adds 2^Depth vectors of codes to `sums`, and gives the carries that are worth 2^Depth.
   template <int Octets, int Depth>
-  static PROBE_INLINE void SumOneHots(const Vec* codes, Vec first_code, Sums* sums, Vec* carries) {
+  static PROBE_INLINE void SumOneHots(const Vec* codes, Vec first_code, Sums* sums, Vec* carries,
+                                      Prefetcher& ahead) {
+    if constexpr (Depth == 2) ahead.Advance<4 * Octets * kOctetPrefetch>();
     if constexpr (Depth == 0) {
       const Vec index = V::NibbleIndex(*codes, first_code);
       constexpr uint64_t kOneHot = 0x8040201008040201;
@@ -214,8 +244,8 @@ class BlockScanner {
       if constexpr (Octets == 2) carries[1] = V::LookUp(V::Table(0, kOneHot), index);
     } else {
       Vec first[Octets], second[Octets];
-      SumOneHots<Octets, Depth - 1>(codes, first_code, sums, first);
-      SumOneHots<Octets, Depth - 1>(codes + (1 << (Depth - 1)), first_code, sums, second);
+      SumOneHots<Octets, Depth - 1>(codes, first_code, sums, first, ahead);
+      SumOneHots<Octets, Depth - 1>(codes + (1 << (Depth - 1)), first_code, sums, second, ahead);
       for (int o = 0; o < Octets; ++o) carries[o] = sums[o].Add(Depth - 1, first[o], second[o]);
     }
   }
@@ -252,7 +282,7 @@ class BlockScanner {
   }
 
   // How many magnitudes, finite or not, are at least `threshold`, which is above zero.
-  int CountFrom(Bits threshold) const {
+  int CountFrom(Bits threshold) {
     const Vec below = Lanes::Splat(threshold - 1);
     Vec counts = {};
     ForEachVector([&](Vec v) { counts = Lanes::CountAbove(counts, v, below); });
@@ -262,7 +292,7 @@ class BlockScanner {
   struct Counts {
     int first, second;
   };
-  Counts CountFrom(Bits first, Bits second) const {
+  Counts CountFrom(Bits first, Bits second) {
     const Vec below_first = Lanes::Splat(first - 1), below_second = Lanes::Splat(second - 1);
     Vec from_first = {}, from_second = {};
     ForEachVector([&](Vec v) {
@@ -295,6 +325,7 @@ class BlockScanner {
   int64_t bins_[kBins + 16];  // CountCodes writes whole octets
   const Thresholds& thresholds_;
   int64_t* const record_;
+  Prefetcher ahead_;
 
   // The open block.
   const char* data_;

@@ -34,7 +34,7 @@ def bad_losses(run: Run) -> np.ndarray:
     if (missing & ~run._nonfinite_gradient).any():
         is_always_given = given >= BAD_LOSS_STEPS and bool(missing[given:].all())
     else:
-        is_always_given = not missing.all()
+        is_always_given = bool((~missing & run.applied).any())
     return np.isinf(run.loss) | (missing & is_always_given)
 
 
@@ -47,7 +47,8 @@ def find_failure(run: Run) -> Failure | None:
     for start, stop in stretches(bad):
         steps = slice(start, stop)
         unscaled = np.flatnonzero(~(scale[steps] > 1))
-        is_stuck = stop - start >= STUCK_STEPS and scale[stop - 1] >= scale[stop - STUCK_STEPS]
+        last = scale[steps][-STUCK_STEPS:]
+        is_stuck = len(last) == STUCK_STEPS and (last[1:] >= last[:-1]).all()
         if np.count_nonzero(bad_loss[steps]) >= BAD_LOSS_STEPS:
             # Overflows that were skipped before the loss went bad did not cause it.
             first = start + int(np.argmax(bad_loss[steps] | run.applied[steps]))

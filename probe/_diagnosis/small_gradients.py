@@ -93,7 +93,7 @@ def _judge_zeros(
         if loss == 0 and not is_half:  # as a hinge loss is, with every margin met
             return "warning"
         # One batch may be wholly masked, and a head that starts at zero passes nothing back.
-        return "error" if len(zero) >= _OPENING_STEPS or (is_half and loss) else "warning"
+        return "error" if len(zero) >= _OPENING_STEPS or (is_half and loss != 0) else "warning"
     if len(zero) < _LASTING_STEPS or has_converged(survey, zero):
         return None
     if loss is None or not is_ongoing or abs(loss) < SMALL_LOSS:

@@ -35,6 +35,7 @@ def rebuild(
     if in_float32:
         _widen(definition)
     _rename_functions(definition)
+    _fill_placeholders(definition)
 
     def prepare(tensor: Any) -> Any:
         return cast(tensor, widened(tensor.dtype)) if in_float32 else tensor
@@ -126,6 +127,16 @@ def _widen_attr(attr: Any) -> None:
         attr.tensor.CopyFrom(tf.make_tensor_proto(tf.make_ndarray(attr.tensor).astype(np.float32)))
     elif attr.list.type:
         attr.list.type[:] = [_FLOAT32_ENUM if t in _HALF_ENUMS else t for t in attr.list.type]
+
+
+def _fill_placeholders(definition: Any) -> None:
+    """The import leaves them unused, but XLA in TensorFlow 2.16 refuses even an unused one."""
+    for member in definition.node:
+        if member.op == "Placeholder":
+            member.op = "Const"
+            member.ClearField("attr")
+            member.attr["dtype"].type = _FLOAT32_ENUM
+            member.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0.0))
 
 
 def _rename_functions(definition: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from probe._data.text import printable
 # Okabe and Ito's colours, which stay apart under every common colour blindness.
 BLUE, ORANGE, VERMILLION, GREEN = "#0072B2", "#E69F00", "#D55E00", "#009E73"
 INK, GREY = "#1a1a1a", "#8c8c8c"
+_LEGEND_INCHES = 0.95
 _FALLBACK_FONTS = (
     "Noto Sans CJK JP",
     "Noto Sans CJK SC",
@@ -77,8 +79,9 @@ def set_title(ax: Axes, title: str, pad: float = 8) -> None:
 
 
 def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
-    """In a row under the axes, where it hides no data."""
+    """Under the axes, where it hides no data."""
     if handles:
+        rows = math.ceil(_LEGEND_INCHES * len(handles) / max(ax.bbox.width / figure_of(ax).dpi, 1))
         below = ax.transAxes + ScaledTranslation(0, -0.42, figure_of(ax).dpi_scale_trans)
         ax.legend(
             handles,
@@ -86,7 +89,7 @@ def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
             loc="upper center",
             bbox_to_anchor=(0.5, 0),
             bbox_transform=below,
-            ncols=len(handles) if len(handles) <= 6 else 4,
+            ncols=math.ceil(len(handles) / rows),
             frameon=False,
             fontsize=8,
             columnspacing=1.2,

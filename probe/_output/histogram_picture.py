@@ -53,7 +53,9 @@ def draw_histogram(ax: Axes, data: Thinned, target: Format, title: str, is_exact
     if not used.any():
         figures.say(ax, "no finite, non-zero value")
     ax.set(xlim=(low, high), ylim=(0, 1.28 * tallest))
-    ax.xaxis.set_major_locator(ticker.MultipleLocator(5 if high - low < 80 else 10))
+    ax.xaxis.set_major_locator(
+        ticker.MultipleLocator(5 if high - low < 64 else 10 if high - low < 110 else 20)
+    )
     ax.xaxis.set_major_formatter(figures.power)
     ax.set_ylabel("% of values", fontsize=9)
     ax.set_xlabel(

@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import probe
@@ -78,13 +77,13 @@ def test_deepxde_is_healthy_at_655(tmp_path):
     assert probe_run(tmp_path, "--explain", DEEPXDE, 655).returncode == 0
     run = probe.load(tmp_path / "logs")
     assert (len(run.steps), errors(run)) == (30, [])
-    assert np.isfinite(run.loss).all()
+    assert run.loss[-1] < 0.1
 
 
 @pytest.mark.parametrize(("flags", "words"), [([], "zero"), (["--explain"], "65,600")])
 def test_deepxde_is_told_what_breaks_at_656(tmp_path, flags, words):
     done = probe_run(tmp_path, *flags, DEEPXDE, 656)
     run = probe.load(tmp_path / "logs")
-    assert (done.returncode, len(run.steps)) == (0, 30)
+    assert (done.returncode, len(run.steps)) == (0, 1)  # DeepXDE stops at a NaN loss
     assert any(words in finding.message for finding in errors(run))
     assert words in done.stderr

@@ -74,7 +74,7 @@ def test_compiled_model(jit_compile):
         x, y = case.batches[0]
         findings = explain(case.model, x.astype("float64"), y, np.ones(len(x)))
         assert ["rescale" in finding.where for finding in errors(findings)] == [True] * (not fixed)
-    assert int(case.model.optimizer.iterations) == 0
+    assert case.model.optimizer.iterations.numpy() == 0
     assert np.isfinite(case.model.fit(x, y, verbose=0).history["loss"][0])
 
 
@@ -92,7 +92,7 @@ def test_unbuilt_model_and_optimizer():
     batch = regression(rng, steps=1)[0]
     assert kinds(explain(step, *batch)) == ["underflow"]
     step(*batch)
-    assert int(optimizer.iterations) == 1
+    assert optimizer.iterations.numpy() == 1
 
 
 def test_nested_batch_with_none_and_python_values():

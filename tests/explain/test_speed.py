@@ -32,7 +32,7 @@ def test_times_the_step_and_names_unaligned_sizes():
     assert "ms in float32" in (found.get("slower") or found["faster"]).message
     assert "conv1 (1); probs (10)." in found["unaligned-sizes"].message
     np.testing.assert_equal(case.model.get_weights(), before)
-    assert int(case.optimizer.iterations) == 0
+    assert case.optimizer.iterations.numpy() == 0
 
 
 def test_names_casts_and_float32_layers_in_a_model():

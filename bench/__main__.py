@@ -1,0 +1,77 @@
+"""Times probe beside tf.debugging, on whatever device TensorFlow has: python -m bench"""
+
+import argparse
+import itertools
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench import kernel, results
+from bench.results import Row
+from probe._cli.quiet import import_tensorflow
+from probe._native import load_module
+
+SECTIONS = ["kernel", "record", "steps", "scaling", "tracing", "long-run"]
+
+
+def _machine() -> dict[str, str]:
+    tf = import_tensorflow()
+    gpus = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    return {
+        "cpu": f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores",
+        "instruction set": load_module("_core").active_instruction_set(),
+        "gpu": ", ".join(gpu.get("device_name", "unknown") for gpu in gpus) or "none",
+        "tensorflow": tf.__version__,
+    }
+
+
+def _tables(args: argparse.Namespace) -> Iterator[Iterator[Row]]:
+    from bench import long_run, record, steps, tracing
+
+    quick, chosen = args.quick, args.only
+    seconds = 1 if quick else 10
+    if "kernel" in chosen:
+        yield kernel.against_a_read(seconds)
+    if "record" in chosen:
+        yield record.against_peers(seconds)
+    if "steps" in chosen:
+        for model in args.models or (["mlp"] if quick else steps.models.MODELS):
+            for mode in args.modes:
+                yield steps.added_time(model, mode, args.seconds or (3 if quick else 90))
+    if "scaling" in chosen:
+        yield itertools.chain(
+            kernel.scaling_with_values(seconds, 10**8 if quick else 10**9),
+            record.scaling_with_tensors(seconds, 1000 if quick else 10_000),
+        )
+    if "tracing" in chosen and not (quick and chosen == SECTIONS):
+        yield tracing.first_call(1 if quick else 5)
+    if "long-run" in chosen:
+        yield long_run.long_run(2000 if quick else 100_000)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    modes = ["graph", "jit", "fit"]
+    parser.add_argument("--quick", action="store_true", help="few rounds, one model, no tracing")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--models", nargs="+", choices=["mlp", "cnn", "transformer", "lstm"])
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--seconds", type=float, help="of timing for each model and mode")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for JSON and chart")
+    args = parser.parse_args()
+
+    machine, rows = _machine(), []
+    print("; ".join(f"{key}: {value}" for key, value in machine.items()))
+    for measure in _tables(args):
+        found = list(measure)
+        print(f"\n{results.as_table(found)}", flush=True)
+        rows += found
+        results.save(rows, machine, args.out)
+    print(f"\nSaved in {args.out}")
+
+
+if __name__ == "__main__":
+    main()
