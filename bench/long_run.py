@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 import probe
+from bench.record import recording
 from bench.results import Row, exactly
 from probe._overhead.paired import estimate, timed
 
@@ -43,7 +44,7 @@ def long_run(steps: int) -> Iterator[Row]:
     for has_logdir in (False, True):
         with tempfile.TemporaryDirectory() as folder:
             with probe.Probe(logdir=folder if has_logdir else None) as watcher:
-                calls = [tf.function(lambda g=g, w=watcher: w.record(g)) for g in gradients]
+                calls = [tf.function(recording(watcher, step)) for step in gradients]
                 for call in calls * 2:
                     call()
                 marks = [(time.perf_counter(), _resident_megabytes())]

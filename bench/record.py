@@ -47,6 +47,11 @@ def _peer(name: str, tensors: list[tf.Variable]) -> Callable[[], float]:
     return _compiled(on_each)
 
 
+def recording(watcher: probe.Probe, tensors: list[tf.Variable]) -> Callable[[], None]:
+    """A closure: tf.function would inspect default or bound arguments at every call."""
+    return lambda: watcher.record(tensors)
+
+
 def _race(
     recorded: dict[str, list[tf.Variable]], peers: dict[str, Callable[[], float]], seconds: float
 ) -> dict[str, np.ndarray]:
@@ -54,7 +59,7 @@ def _race(
         contenders, upkeeps = dict(peers), {}
         for name, tensors in recorded.items():
             watcher = probes.enter_context(probe.Probe(logdir=logdir))
-            run = _compiled(lambda w=watcher, t=tensors: w.record(t))
+            run = _compiled(recording(watcher, tensors))
             upkeep = upkeeps[name] = Upkeep(watcher._session)
             contenders[name] = lambda r=run, u=upkeep: u.after_step(r())
         times = interleave(contenders, seconds=seconds, min_rounds=5)

@@ -82,10 +82,12 @@ class Run:
             self.loss_scale[at], first_flags[at] = table["loss_scale"], table["flags"]
             any_flags[at] |= table["flags"]
         self._nonfinite_gradient = np.asarray(self._nonfinite_by_replica.any(axis=0))
+        self._has_loss = any_flags & chunks.HAS_LOSS != 0
         self._optimizer_skips = any_flags & chunks.OPTIMIZER_SKIPS != 0
         # Keras 3 decides on the first replica's gradients alone. Any other scaler shows that it
         # skipped a step by lowering the scale.
-        skipped = first_flags == chunks.NONFINITE_GRADIENT | chunks.OPTIMIZER_SKIPS
+        skip_flags = chunks.NONFINITE_GRADIENT | chunks.OPTIMIZER_SKIPS
+        skipped = first_flags & skip_flags == skip_flags
         backed_off = (np.diff(self.steps) == 1) & (self.loss_scale[1:] < self.loss_scale[:-1])
         skipped[:-1] |= backed_off & self._nonfinite_gradient[:-1]
         self.applied = ~skipped
@@ -190,8 +192,10 @@ class Run:
         return describe_run(self)
 
     def __repr__(self) -> str:
+        from probe._output.run_table import extent
+
         label = f" {self.label!r}" if self.label else ""
-        return f"<Run{label}: {len(self.steps):,} steps of {len(self.names):,} tensors>"
+        return f"<Run{label}: {extent(self)}>"
 
 
 def _replica_of(stream: Stream) -> int:

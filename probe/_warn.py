@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
 import warnings
 from collections.abc import Iterator
 
 logger = logging.getLogger("probe")
+_NOT_THE_USERS = {"probe", "tensorflow", "keras", "tf_keras", "contextlib"}
 
 
 def warn(message: str) -> None:
     try:
-        warnings.warn(f"probe: {message}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"probe: {message}", RuntimeWarning, stacklevel=_users_level())
     except RuntimeWarning:  # -W error
         logger.warning("probe: %s", message)
+
+
+def _users_level() -> int:
+    """The stack level, as `warn` counts it, of the nearest code that is the user's own."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 class WarnOnce:

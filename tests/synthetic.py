@@ -36,7 +36,7 @@ def write_stream(
     tensors,
     *,
     steps,
-    loss=np.nan,
+    loss=None,
     scale=1.0,
     skips=False,
     compute="float16",
@@ -55,8 +55,9 @@ def write_stream(
     writer.declare(range(len(series)))
     writer.add_findings(map(dataclasses.asdict, findings))
     table = np.zeros(len(steps), chunks.STEP)
-    table["step"], table["loss"], table["loss_scale"] = steps, loss, scale
-    table["flags"] = chunks.OPTIMIZER_SKIPS * skips
+    losses = np.broadcast_to(np.array(loss, object), len(steps))  # None where none was given
+    table["step"], table["loss"], table["loss_scale"] = steps, losses.astype(float), scale
+    table["flags"] = chunks.OPTIMIZER_SKIPS * skips | chunks.HAS_LOSS * np.not_equal(losses, None)
     is_gradient = np.array([name.startswith("grad/") for name in tensors], bool)
     for start in range(0, len(steps), 500):
         part = table[start : start + 500]

@@ -57,8 +57,8 @@ class Assembler:
         spoilt = np.cumsum(np.append(0, (rows[:, record.NANS] | rows[:, record.INFS]) != 0))
         begins = np.append(0, ends[:-1] + 1)
         gradients = np.maximum(ends - rows[ends, ring.GRADIENTS], begins)
-        table["flags"] = (spoilt[ends] > spoilt[gradients]) * chunks.NONFINITE_GRADIENT
-        table["flags"][rows[ends, ring.OPTIMIZER_SKIPS] != 0] |= chunks.OPTIMIZER_SKIPS
+        is_spoilt = spoilt[ends] > spoilt[gradients]
+        table["flags"] = rows[ends, ring.FLAGS] | is_spoilt * chunks.NONFINITE_GRADIENT
         whole = np.ones(len(ends), bool)
         whole[0], self._torn = not self._torn, False
         return Steps(rows, begins, ends, ~rows[ends, ring.TAG], table, whole)

@@ -46,7 +46,7 @@ class OptimizerWatch:
         add = self._session.interceptions.add
         add(tf.GradientTape, "gradient", self._gradient)
         if keras_parts.is_keras_2(package):
-            methods = {
+            methods: dict[str, Method] = {
                 "apply_gradients": self._apply_pairs,
                 "get_unscaled_gradients": self._unscale,
             }

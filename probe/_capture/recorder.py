@@ -18,6 +18,7 @@ from probe._capture.options import Options
 from probe._capture.pacer import Launch, Pacer
 from probe._data import formats
 from probe._internals import graphs
+from probe._storage import chunks
 from probe._storage.writer import SeriesKey
 from probe._warn import WarnOnce
 
@@ -107,8 +108,8 @@ class Recorder:
         present = {numbers[name]: t for name, t in gradients.items() if t is not None}
         self.channels[channel].without_gradient |= set(numbers.values()) - present.keys()
         fixed = np.zeros(ring.TAG + 1, np.int64)
-        fixed[[ring.OPTIMIZER_SKIPS, ring.GRADIENTS]] = optimizer_skips, len(present)
-        fixed[ring.TAG] = ~channel
+        flags = optimizer_skips * chunks.OPTIMIZER_SKIPS | (loss is not None) * chunks.HAS_LOSS
+        fixed[[ring.FLAGS, ring.GRADIENTS, ring.TAG]] = flags, len(present), ~channel
 
         replica = self._replica(device, len(present) + 1)
         with _scope(replica):
@@ -117,7 +118,7 @@ class Recorder:
             enabled = self._due(step)
             records = self._scan(list(present.values()), enabled, replica) if present else None
             measured = tf.stack([step, _float_bits(loss), _float_bits(loss_scale)])
-            step_end = tf.concat([measured, fixed[ring.OPTIMIZER_SKIPS :]], 0)
+            step_end = tf.concat([measured, fixed[ring.FLAGS :]], 0)
             done = replica.ring.append(
                 replica.ring.handles, records, list(present), enabled, step_end[None]
             )
@@ -191,7 +192,8 @@ def _scope(replica: _Replica) -> Iterator[None]:
 
 
 def _float_bits(value: Any) -> tf.Tensor:
-    """A number, or a tensor's mean, as the bits of a float64."""
+    """A number, or a tensor's mean, as the bits of a float64. None gives NaN."""
+    value = np.nan if value is None else value
     if isinstance(value, int | float):
         return tf.constant(np.float64(value).view(np.int64))
     tensor = tf.cast(value, tf.float64)

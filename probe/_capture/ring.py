@@ -18,7 +18,7 @@ from probe._data import record
 from probe._internals import graphs
 
 TAG = record.WIDTH
-STEP, LOSS, LOSS_SCALE, OPTIMIZER_SKIPS, GRADIENTS = range(5)
+STEP, LOSS, LOSS_SCALE, FLAGS, GRADIENTS = range(5)
 
 _SMALLEST, _LARGEST, _STEPS_HELD = 1 << 14, 1 << 16, 256
 _SLICE_ROWS = 1024  # stays in the L2 cache between being gathered and being packed
@@ -52,7 +52,7 @@ class Ring:
     def __init__(self, capacity: int, device: str | None) -> None:
         self.capacity = capacity
         with tf.init_scope(), tf.device(device) if device else contextlib.nullcontext():
-            shapes = [capacity, TAG + 1], []
+            shapes: list[list[int]] = [[capacity, TAG + 1], []]
             self.handles = Handles(*(graphs.hidden_variable(tf.zeros(s, tf.int64)) for s in shapes))
         self.device: str = self.handles.rows.device
         self._read = 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import math
 import os
 from collections.abc import Mapping
 from types import ModuleType
@@ -94,7 +93,7 @@ class Session:
             self.recorder.end_step(
                 channel,
                 gradients,
-                math.nan if loss is None else loss,
+                loss,
                 self.scalings.take_scale(optimizer) if loss_scale is None else loss_scale,
                 keras_parts.skips_nonfinite_steps(optimizer),
                 next((g.device for g in gradients.values() if g is not None), None),

@@ -53,7 +53,7 @@ def stats_from_records(
         ranges[:, codes == code] = record.extremes(records[codes == code], code)
     counts = records[:, record.SIZE : record.MIN_KEY].tolist()
     return [
-        Stats(*count, row[: record.BINS], *extent, SOURCES[code].name, target, scale)  # type: ignore[call-arg, arg-type]
+        Stats(*count, row[: record.BINS], *extent, SOURCES[code].name, target, scale)  # type: ignore[call-arg]
         for count, row, extent, code in zip(counts, records, ranges.T.tolist(), dtypes, strict=True)
     ]
 

@@ -28,14 +28,7 @@ class Failure:
 
 
 def bad_losses(run: Run) -> np.ndarray:
-    """Where the loss is known to be non-finite. A NaN may only mean that none was given."""
-    missing = np.isnan(run.loss)
-    given = int(np.argmax(missing)) if missing.any() else len(missing)
-    if (missing & ~run._nonfinite_gradient).any():
-        is_always_given = given >= BAD_LOSS_STEPS and bool(missing[given:].all())
-    else:
-        is_always_given = bool((~missing & run.applied).any())
-    return np.isinf(run.loss) | (missing & is_always_given)
+    return run._has_loss & ~np.isfinite(run.loss)
 
 
 def find_failure(run: Run) -> Failure | None:

@@ -77,7 +77,7 @@ def _what(survey: Survey, failure: Failure, origin: Origin | None, is_forward: b
         return f"The loss went to {_spelt(loss)} at step {step:,}, and the gradients with it."
     if np.isfinite(loss):
         return f"Gradients went non-finite at step {step:,}, with a finite loss. {_capital(first)}"
-    return f"Gradients went non-finite at step {step:,}, and the loss is NaN or was not given."
+    return f"Gradients went non-finite at step {step:,}. No loss was recorded."
 
 
 def _fix(survey: Survey, origin: Origin | None, loss: float) -> str:

@@ -15,6 +15,7 @@ from probe._diagnosis.convergence import (
     is_from_start,
     typical_loss,
 )
+from probe._diagnosis.failure import bad_losses
 from probe._diagnosis.names import counted, number
 from probe._diagnosis.non_finite import EXPLAIN
 from probe._diagnosis.origin import backward_origin
@@ -93,7 +94,9 @@ def _judge_zeros(
         if loss == 0 and not is_half:  # as a hinge loss is, with every margin met
             return "warning"
         # One batch may be wholly masked, and a head that starts at zero passes nothing back.
-        return "error" if len(zero) >= _OPENING_STEPS or (is_half and loss != 0) else "warning"
+        has_something_to_learn = bool(loss) or bad_losses(survey.run)[zero].any()
+        is_sure = len(zero) >= _OPENING_STEPS or (is_half and has_something_to_learn)
+        return "error" if is_sure else "warning"
     if len(zero) < _LASTING_STEPS or has_converged(survey, zero):
         return None
     if loss is None or not is_ongoing or abs(loss) < SMALL_LOSS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from probe._data.formats import TARGETS
 from probe._data.tables import PREDICTION_NOTE, share, sparkline
 from probe._data.text import printable, table
+from probe._diagnosis.names import counted
 
 if TYPE_CHECKING:
     from probe._run import Run
@@ -22,14 +24,18 @@ def describe_run(run: Run) -> str:
     header = ["tensor", "values", *_SHARES, "infs", "nans", "max |x|", f"under|{run.target}|over"]
     rows = [header, *(_row(run, name) for name in run.names)]
     note = "Counts are over all steps. " + PREDICTION_NOTE.format(target=run.target)
-    return "\n\n".join([headline(run), table(rows, "<>>>>>>>><"), note])
+    return "\n\n".join([headline(run), table(rows, "<>>>>>>>><"), textwrap.fill(note, 100)])
+
+
+def extent(run: Run) -> str:
+    return f"{counted(len(run.steps), 'step')} of {counted(len(run.names), 'tensor')}"
 
 
 def headline(run: Run) -> str:
-    parts = [f"{len(run.steps):,} steps of {len(run.names):,} tensors", f"target {run.target}"]
+    parts = [extent(run), f"target {run.target}"]
     if len(run.replicas) > 1:
         parts.append(f"{len(run.replicas)} replicas")
-    if not np.isnan(run.loss).all():
+    if run._has_loss.any():
         parts.append(f"loss {run.loss[0]:.4g} to {run.loss[-1]:.4g}")
     if len(run.steps):
         parts.append(f"loss scale {run.loss_scale[-1]:g}")

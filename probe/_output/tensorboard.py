@@ -37,7 +37,7 @@ class _Writer:
         indices = np.searchsorted(run.steps, at)
         skipped = self._skipped + np.cumsum(columns.reduce(np.add, ~run.applied * 1))
         nonfinite = self._nonfinite + np.cumsum(columns.reduce(np.add, run._nonfinite_gradient * 1))
-        has_loss = not np.isnan(run.loss).all()
+        has_loss = run._has_loss.any()
         for column, index in enumerate(indices):
             scalars = {
                 "run/loss_scale": run.loss_scale[index],

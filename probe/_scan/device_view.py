@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from probe._data.formats import DTYPES, dtype_code
-from probe._scan.device_capsule import CUDA_DEVICE_TYPES, is_capsule, tensor_in
+from probe._scan.capsule import CUDA_DEVICE_TYPES, is_capsule, tensor_in
 
 # Both protocols' number for CUDA's legacy default stream, on which probe.scan runs.
 _LEGACY_STREAM = 1

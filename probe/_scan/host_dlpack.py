@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-# From dlpack.h: where a DLTensor keeps its type code and width, and two of the codes.
-_CODE_OFFSET, _UINT, _BFLOAT = 20, 1, 4
-_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+from probe._scan.capsule import BFLOAT, UINT, tensor_in
 
 
 class _BFloatAsInteger:
     """Passes an export on, with bfloat16 relabelled as uint16, which NumPy accepts."""
 
-    def __init__(self, exporter: Any) -> None:
-        self._exporter = exporter
+    def __init__(self, exporter: Any, label: str) -> None:
+        self._exporter, self._label = exporter, label
         self.relabelled = False
 
     def __dlpack_device__(self) -> Any:
@@ -32,16 +22,14 @@ class _BFloatAsInteger:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._exporter.__dlpack__(**options)
-        name = _capsule_name(capsule)
-        tensor = _capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name]
-        code = ctypes.c_uint8.from_address(tensor + _CODE_OFFSET)
-        if code.value == _BFLOAT:
-            code.value, self.relabelled = _UINT, True
+        tensor = tensor_in(capsule, self._label)
+        if tensor.kind == BFLOAT:
+            tensor.kind, self.relabelled = UINT, True
         return capsule
 
 
 def from_dlpack(x: Any, label: str) -> np.ndarray:
-    exporter = _BFloatAsInteger(x)
+    exporter = _BFloatAsInteger(x, label)
     try:
         array = np.from_dlpack(exporter)  # type: ignore[arg-type, unused-ignore]
     except (BufferError, RuntimeError) as error:

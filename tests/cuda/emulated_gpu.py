@@ -6,7 +6,7 @@ from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 import numpy as np
 
 import probe
-from probe._scan.device_capsule import tensor_in
+from probe._scan.capsule import tensor_in
 
 CONTROLS = {
     "Set": (None, c_char_p, c_int),

@@ -41,7 +41,7 @@ def run_of(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2, 100])
-@pytest.mark.parametrize("loss", [np.nan, 1.0])
+@pytest.mark.parametrize("loss", [None, 1.0])
 def test_a_healthy_run_of_any_length(run_of, steps, loss):
     assert verdicts(run_of({"grad/w": sound, "act/a": sound}, steps=steps, loss=loss)) == []
 
@@ -51,7 +51,7 @@ def test_a_run_of_no_tensors_or_empty_ones(run_of):
 
 
 @pytest.mark.parametrize("skips", [True, False], ids=["keras", "hand-written"])
-@pytest.mark.parametrize("loss", [FALLING, np.nan, np.where(STEPS % 10, np.nan, 1)])
+@pytest.mark.parametrize("loss", [FALLING, None, np.where(STEPS % 10, None, 1)])
 def test_routine_skips(run_of, skips, loss):
     overflows = {*range(12), 40, 99}
     scale = backing_off(2.0**26, overflows)
@@ -186,10 +186,17 @@ def test_float32_values_past_the_target_are_a_note_and_bfloat16_ones_nothing(run
 
 
 @pytest.mark.parametrize("compute", ["float16", "float32"])
-@pytest.mark.parametrize("loss", [np.nan, 0.7])
+@pytest.mark.parametrize("loss", [None, 0.7])
 def test_gradients_that_were_always_zero(run_of, compute, loss):
     run = run_of({"grad/a": zero, "grad/b": zero}, loss=loss, compute=compute)
     assert verdicts(run) == verdicts(window(run, 0, 4)) == [("error", "zero-gradients")]
+
+
+@pytest.mark.parametrize(
+    ("loss", "severity"), [(np.nan, "error"), (0.7, "error"), (0.0, "warning"), (None, "warning")]
+)
+def test_a_float16_run_that_ends_after_one_step_of_zeros(run_of, loss, severity):
+    assert verdicts(run_of({"grad/w": zero}, steps=1, loss=loss))[0] == (severity, "zero-gradients")
 
 
 def zero_from(first):

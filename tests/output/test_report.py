@@ -27,7 +27,8 @@ def report(capsys):
     return run
 
 
-def test_findings_come_first_then_the_tensors_most_at_risk(hostile, report):
+def test_findings_come_first_then_the_tensors_most_at_risk(hostile, report, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")
     text = report(hostile)
     assert text.index("error ") < text.index("warning ") < text.index("Tensors most at risk")
     rows = text.split("Tensors most at risk")[1].splitlines()

@@ -37,7 +37,7 @@ def requested() -> str:
 def choose(device: str, *, jit: bool) -> tuple[str, list[str]]:
     """The first route that works, and what is wrong with those before it."""
     names = list(ROUTES)
-    faults = []
+    faults: list[str] = []
     for name in names[names.index(requested()) : -1]:
         if name == "op" and jit:
             continue
@@ -52,8 +52,11 @@ def scan(
 ) -> tf.Tensor:
     name, faults = choose(device, jit=graphs.in_xla())
     if faults:
-        cost = "which are exact but much slower" if name == "plain" else "which is as exact"
-        _warn(name, f"using the {TITLES[name]}, {cost}; {'; '.join(faults)}. {remedy(device)}")
+        cost = "exact, but much slower" if name == "plain" else "just as exact"
+        _warn(
+            name,
+            f"falling back to the {TITLES[name]} ({cost}): {'; '.join(faults)}. {remedy(device)}",
+        )
     return ROUTES[name](tensors, limits, enabled)
 
 

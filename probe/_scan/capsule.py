@@ -6,7 +6,8 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 
 CUDA_DEVICE_TYPES = (2, 13)  # device memory, managed memory
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+UINT, BFLOAT = 1, 4
+_KINDS = {0: "int", UINT: "uint", 2: "float", BFLOAT: "bfloat", 5: "complex", 6: "bool"}
 # In a versioned capsule the tensor follows a version, an owner, a deleter and flags.
 _VERSIONED_HEADER_BYTES = 32
 
