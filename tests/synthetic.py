@@ -61,20 +61,20 @@ def write_stream(
     is_gradient = np.array([name.startswith("grad/") for name in tensors], bool)
     for start in range(0, len(steps), 500):
         part = table[start : start + 500]
-        rows = np.zeros((len(part), len(series), record.WIDTH + 1), np.int64)
-        rows[..., -1] = np.arange(len(series))
+        rows = np.zeros((len(part), len(series), record.WIDTH), np.int64)
         present = np.zeros(rows.shape[:2], bool)
         for number, source in enumerate(tensors.values()):
             if isinstance(source, tuple):
-                rows[:, number, :-1] = source[0][source[1][start : start + len(part)]]
+                rows[:, number] = source[0][source[1][start : start + len(part)]]
                 present[:, number] = True
             for at in range(len(part) if callable(source) else 0):
                 if (values := source(start + at)) is not None:
-                    rows[at, number, :-1], present[at, number] = record_of(values, target), True
+                    rows[at, number], present[at, number] = record_of(values, target), True
         spoilt = rows[:, is_gradient, record.NANS] + rows[:, is_gradient, record.INFS]
         part["flags"] |= spoilt.any(axis=1).astype(np.uint8) * chunks.NONFINITE_GRADIENT
         ends = np.cumsum(present.sum(axis=1))
-        writer.add_steps(part, rows[present], [0, *ends[:-1].tolist()], ends.tolist())
+        numbers = np.nonzero(present)[1]
+        writer.add_steps(part, rows[present], numbers, [0, *ends[:-1].tolist()], ends.tolist())
         writer.flush()
     writer.flush()
 

@@ -43,6 +43,7 @@ struct Avx2 {
   using Vec = __m256i;
   template <class Bits>
   using Lanes = Avx2Lanes<Bits>;
+  static constexpr int kHalfBlock = 7680;  // 16-bit values in a block: all that BitCounter can take
 
   static Vec Load(const char* at) { return _mm256_loadu_si256(reinterpret_cast<const Vec*>(at)); }
   static Vec SplatByte(int x) { return _mm256_set1_epi8(static_cast<char>(x)); }
@@ -85,7 +86,7 @@ struct Avx2 {
   // Counts, for each of a byte's eight bits, how often it is set.
   class BitCounter {
    public:
-    // A block gives at most eight carries, so two counts fit in a byte.
+    // A block gives at most fifteen carries, so two counts fit in a byte.
     PROBE_INLINE void AddCarry(Vec bits) { AddBits(carries_, bits); }
 
     PROBE_INLINE void Finish(const Vec* levels, int64_t* counts) const {

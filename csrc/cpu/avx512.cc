@@ -59,6 +59,7 @@ struct Avx512 {
   using Vec = __m512i;
   template <class Bits>
   using Lanes = Avx512Lanes<Bits>;
+  static constexpr int kHalfBlock = 4096;  // 16-bit values in a block
 
   static Vec Load(const char* at) { return _mm512_loadu_si512(at); }
   static Vec SplatByte(int x) { return _mm512_set1_epi8(static_cast<char>(x)); }

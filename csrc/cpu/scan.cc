@@ -9,15 +9,16 @@
 namespace probe::cpu {
 namespace {
 
-// Large enough to hide the cost of claiming it, small enough that threads finish together.
-constexpr int64_t kTaskBytes = 512 << 10;
+// A task starts with nothing prefetched, so it is as large as lets the threads finish together.
+constexpr int64_t kSmallestTaskBytes = 256 << 10, kLargestTaskBytes = 2 << 20, kTasksPerThread = 4;
 // Waking a thread takes about as long as scanning this much.
 constexpr int64_t kBytesPerThread = 1 << 20;
 
 // The inputs laid end to end and cut into tasks, which splits large ones and groups small ones.
 class Job {
  public:
-  Job(const std::vector<Input>& inputs, const Limits& limits, int64_t* records, Kernel kernel)
+  Job(const std::vector<Input>& inputs, const Limits& limits, int64_t* records, Kernel kernel,
+      int threads)
       : inputs_(inputs.data()), limits_(limits), records_(records), kernel_(kernel) {
     starts_.reserve(inputs.size() + 1);
     starts_.push_back(0);
@@ -26,7 +27,9 @@ class Job {
       const int64_t padded = (input.size * BytesPerValue(input.dtype) + 63) / 64 * 64;
       starts_.push_back(starts_.back() + padded);
     }
-    tasks_ = unfinished_ = (bytes() + kTaskBytes - 1) / kTaskBytes;
+    const int64_t share = bytes() / (kTasksPerThread * std::max(threads, 1)) / 64 * 64 + 64;
+    task_bytes_ = std::clamp(share, kSmallestTaskBytes, kLargestTaskBytes);
+    tasks_ = unfinished_ = (bytes() + task_bytes_ - 1) / task_bytes_;
   }
 
   int64_t bytes() const { return starts_.back(); }
@@ -34,7 +37,7 @@ class Job {
   // A thread that arrives late claims nothing, and so touches none of the caller's memory.
   void Work() {
     for (int64_t task; (task = next_task_.fetch_add(1)) < tasks_;) {
-      ScanBytes(task * kTaskBytes, std::min((task + 1) * kTaskBytes, bytes()));
+      ScanBytes(task * task_bytes_, std::min((task + 1) * task_bytes_, bytes()));
       std::lock_guard lock(mutex_);
       if (--unfinished_ == 0) finished_.notify_all();
     }
@@ -72,7 +75,7 @@ class Job {
   int64_t* const records_;
   const Kernel kernel_;
   std::vector<int64_t> starts_;
-  int64_t tasks_, unfinished_;
+  int64_t task_bytes_, tasks_, unfinished_;
   std::atomic<int64_t> next_task_{0};
   std::mutex mutex_;
   std::condition_variable finished_;
@@ -83,7 +86,7 @@ class Job {
 void Scan(const std::vector<Input>& inputs, const Limits& limits, int64_t* records,
           const Pool& pool, Kernel kernel) {
   std::fill_n(records, inputs.size() * kRecordWidth, 0);
-  const auto job = std::make_shared<Job>(inputs, limits, records, kernel);
+  const auto job = std::make_shared<Job>(inputs, limits, records, kernel, pool.threads);
   const int64_t threads = std::min<int64_t>(pool.threads, job->bytes() / kBytesPerThread);
   for (int64_t i = 1; i < threads; ++i) pool.schedule([job] { job->Work(); });
   job->Work();

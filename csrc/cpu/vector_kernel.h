@@ -34,10 +34,14 @@ struct BitSums {
 // memory would stall that pass and lie idle during the others.
 class Prefetcher {
  public:
-  // Keeps between one and two blocks ahead of `block`.
-  PROBE_INLINE void Follow(const char* block, int block_bytes) {
-    const uintptr_t nearest = reinterpret_cast<uintptr_t>(block) + block_bytes;
-    const uintptr_t farthest = nearest + block_bytes;
+  // Keeps between one and two blocks ahead of `block`, and draws in near the end of the input, so
+  // as not to spend bandwidth on what lies past it.
+  PROBE_INLINE void Follow(const char* block, int block_bytes, int64_t bytes_left) {
+    const int64_t room = bytes_left > block_bytes ? bytes_left - block_bytes : 0;
+    const auto ahead = [&](int64_t bytes) {
+      return reinterpret_cast<uintptr_t>(block) + (bytes < room ? bytes : room);
+    };
+    const uintptr_t nearest = ahead(block_bytes), farthest = ahead(2 * block_bytes);
     next_ = next_ < nearest ? nearest : next_ > farthest ? farthest : next_;
   }
 
@@ -51,7 +55,7 @@ class Prefetcher {
 
  private:
   static constexpr int kIntoL2 = 2;
-  uintptr_t next_ = 0;  // not a pointer: it runs past the input, which is harmless to prefetch
+  uintptr_t next_ = 0;  // not a pointer: it may run past the input, which is harmless to prefetch
 };
 
 template <class V, class F>
@@ -66,7 +70,8 @@ class BlockScanner {
   // A group of values fills one vector with codes; a round of groups gives one carry of BitSums.
   static constexpr int kGroupBytes = kWidth * sizeof(Bits);
   static constexpr int kRoundGroups = 1 << Sums::kLevels;
-  static constexpr int kBlock = 4096;
+  static constexpr int kBlock = sizeof(Bits) == 2 ? V::kHalfBlock : 4096;
+  static_assert(kBlock % (kRoundGroups * kWidth) == 0);
   // What each pass prefetches for each group, roughly in proportion to the time that it takes.
   static constexpr int kPackPrefetch = kGroupBytes * (sizeof(Bits) == 4 ? 4 : 6) / 8;
   static constexpr int kComparePrefetch = kGroupBytes / 4;
@@ -81,6 +86,7 @@ class BlockScanner {
   void Scan(const char* data, int64_t size) {
     record_[kSize] += size;
     for (; size > 0; size -= kBlock, data += kBlock * sizeof(Bits)) {
+      ahead_.Follow(data, kBlock * sizeof(Bits), size * sizeof(Bits));
       Open(data, size < kBlock ? static_cast<int>(size) : kBlock);
       ScanBlock();
     }
@@ -90,7 +96,6 @@ class BlockScanner {
   PROBE_INLINE void Open(const char* data, int size) {
     data_ = data;
     size_ = size;
-    ahead_.Follow(data, kBlock * sizeof(Bits));
     whole_groups_ = size / kWidth;
     if (const int rest = size % kWidth) {
       // Zeros are never counted, only inferred, so they are harmless as padding.
@@ -172,13 +177,17 @@ class BlockScanner {
   }
 
   void SetNonFiniteAside() {
-    const Counts found = CountFrom(F::kInfinity, F::kInfinity + 1);
-    nonfinite_ = found.first;
-    record_[kNans] += found.second;
-    record_[kInfs] += nonfinite_ - found.second;
-    // Less infinity, the finite magnitudes wrap round to lie above all the others.
-    Vec max = {};
-    ForEachVector([&](Vec v) { max = Lanes::Max(max, Lanes::Sub(v, Lanes::Splat(F::kInfinity))); });
+    const Vec infinity = Lanes::Splat(F::kInfinity), largest = Lanes::Splat(F::kInfinity - 1);
+    Vec nonfinite = {}, nans = {}, max = {};
+    ForEachVector([&](Vec v) {
+      nonfinite = Lanes::CountAbove(nonfinite, v, largest);
+      nans = Lanes::CountAbove(nans, v, infinity);
+      // Less infinity, the finite magnitudes wrap round to lie above all the others.
+      max = Lanes::Max(max, Lanes::Sub(v, infinity));
+    });
+    nonfinite_ = Total(nonfinite);
+    record_[kNans] += Total(nans);
+    record_[kInfs] += nonfinite_ - Total(nans);
     max_ = static_cast<Bits>(Largest(max) + F::kInfinity);
     if (max_ >= F::kInfinity) max_ = 0;
   }

@@ -57,18 +57,20 @@ Int64Array Scan(const std::vector<py::array>& arrays, const std::vector<int>& dt
 
 // Step i is rows[begins[i]:ends[i]], and goes at `first_position` + i.
 void AddSteps(storage::Packer& packer, int64_t first_position, const Int64Array& rows,
-              const std::vector<int64_t>& begins, const std::vector<int64_t>& ends) {
-  if (rows.ndim() != 2 || rows.shape(1) != storage::kRowWidth) {
-    throw py::value_error("rows have the wrong width");
+              const Int64Array& series, const std::vector<int64_t>& begins,
+              const std::vector<int64_t>& ends) {
+  if (rows.ndim() != 2 || rows.shape(1) != kRecordWidth || series.size() != rows.shape(0)) {
+    throw py::value_error("each row must be a record, and have a series");
   }
-  const int64_t* data = rows.data();
+  const int64_t *data = rows.data(), *numbers = series.data();
   const int64_t count = rows.shape(0);
   py::gil_scoped_release released;
   for (size_t i = 0; i < begins.size(); ++i) {
     if (begins[i] < 0 || begins[i] > ends.at(i) || ends[i] > count) {
       throw std::out_of_range("a step lies outside the rows");
     }
-    packer.AddStep(first_position + i, data + begins[i] * storage::kRowWidth, ends[i] - begins[i]);
+    packer.AddStep(first_position + i, data + begins[i] * kRecordWidth, numbers + begins[i],
+                   ends[i] - begins[i]);
   }
 }
 

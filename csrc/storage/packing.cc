@@ -65,24 +65,25 @@ class VarintReader {
 
 }  // namespace
 
-void Packer::AddStep(int64_t position, const int64_t* rows, int64_t count) {
-  const int64_t* const end = rows + count * kRowWidth;
-  for (const int64_t* row = rows; row != end; row += kRowWidth) {
-    const auto number = static_cast<size_t>(row[kRecordWidth]);
+void Packer::AddStep(int64_t position, const int64_t* records, const int64_t* series_numbers,
+                     int64_t count) {
+  for (int64_t i = 0; i < count; ++i, records += kRecordWidth) {
+    const auto number = static_cast<size_t>(series_numbers[i]);
     if (number >= series_.size()) series_.resize(number + 1);
     Series& series = series_[number];
-    if (!series.row) {
-      series.row = row;
+    if (!series.record) {
+      series.record = records;
       continue;
     }
-    if (series.merged.empty()) series.merged.assign(series.row, series.row + kRecordWidth);
-    Merge(series.merged.data(), row);
+    if (series.merged.empty()) series.merged.assign(series.record, series.record + kRecordWidth);
+    Merge(series.merged.data(), records);
   }
-  for (const int64_t* row = rows; row != end; row += kRowWidth) {
-    Series& series = series_[row[kRecordWidth]];
-    if (!std::exchange(series.row, nullptr)) continue;
+  for (int64_t i = 0; i < count; ++i) {
+    Series& series = series_[series_numbers[i]];
+    const int64_t* record = std::exchange(series.record, nullptr);
+    if (!record) continue;
     Pack(position - std::exchange(series.last_position, position),
-         series.merged.empty() ? row : series.merged.data(), series.segment);
+         series.merged.empty() ? record : series.merged.data(), series.segment);
     series.merged.clear();
   }
 }

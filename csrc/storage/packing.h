@@ -9,14 +9,12 @@
 
 namespace probe::storage {
 
-// A row of the ring: a record, then the number of its series.
-constexpr int kRowWidth = kRecordWidth + 1;
-
-// Gathers rows into one segment for each series.
+// Gathers records into one segment for each series.
 class Packer {
  public:
-  // Adds the rows of the step at `position` in the chunk. Rows of one series are merged.
-  void AddStep(int64_t position, const int64_t* rows, int64_t count);
+  // Adds the step at `position` in the chunk. Records of one series are merged.
+  void AddStep(int64_t position, const int64_t* records, const int64_t* series_numbers,
+               int64_t count);
 
   // The segments so far, indexed by series. The packer starts afresh.
   std::vector<std::string> Take();
@@ -25,7 +23,7 @@ class Packer {
   struct Series {
     std::string segment;
     int64_t last_position = 0;
-    const int64_t* row = nullptr;  // of the step being added
+    const int64_t* record = nullptr;  // of the step being added
     std::vector<int64_t> merged;
   };
   std::vector<Series> series_;

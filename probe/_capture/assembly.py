@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ class Steps(NamedTuple):
     """Step i belongs to `channels[i]`, and its records are `rows[begins[i]:ends[i]]`."""
 
     rows: np.ndarray
+    tags: np.ndarray
     begins: np.ndarray
     ends: np.ndarray
     channels: np.ndarray
@@ -28,27 +28,28 @@ class Steps(NamedTuple):
 
 class Assembler:
     def __init__(self) -> None:
-        self._held: list[np.ndarray] = []  # rows of a step that has not ended
+        self._held: list[tuple[np.ndarray, np.ndarray]] = []  # of a step that has not ended
         self._torn = False
 
-    def feed(self, rows: np.ndarray, lost_before: bool) -> Iterator[Steps]:
-        if lost_before:
+    def feed(self, part: ring.Slice) -> Steps | None:
+        """A slice either ends where a step does, or has no step's end in it."""
+        if part.lost_before:
             self._held, self._torn = [], True
-        ends = np.flatnonzero(rows[:, ring.TAG] < 0)
-        if len(ends) and self._held:
-            first = np.concatenate([*self._held, rows[: ends[0] + 1]])
-            self._held = []
-            yield self._steps(first, np.array([len(first) - 1]))
-            rows, ends = rows[ends[0] + 1 :], ends[1:] - ends[0] - 1
-        if len(ends):
-            yield self._steps(rows, ends)
-            rows = rows[ends[-1] + 1 :]
-        if len(rows):
-            self._held.append(rows.copy())
-        if sum(map(len, self._held)) > _HELD_ROWS:
-            self._held = [_merge_by_tag(np.concatenate(self._held))]
+        if len(part.tags):
+            self._held.append((part.rows, part.tags))
+            if part.tags[-1] < 0:
+                return self._steps(*self._take())
+        if sum(len(tags) for _, tags in self._held) > _HELD_ROWS:
+            self._held = [_merge_by_tag(*self._take())]
+        return None
 
-    def _steps(self, rows: np.ndarray, ends: np.ndarray) -> Steps:
+    def _take(self) -> tuple[np.ndarray, np.ndarray]:
+        held, self._held = self._held, []
+        rows, tags = zip(*held, strict=True)
+        return held[0] if len(held) == 1 else (np.concatenate(rows), np.concatenate(tags))
+
+    def _steps(self, rows: np.ndarray, tags: np.ndarray) -> Steps:
+        ends = np.flatnonzero(tags < 0)
         table = np.zeros(len(ends), chunks.STEP)
         table["step"] = rows[ends, ring.STEP]
         table["loss"] = rows[ends, ring.LOSS].view(np.float64)
@@ -61,11 +62,11 @@ class Assembler:
         table["flags"] = rows[ends, ring.FLAGS] | is_spoilt * chunks.NONFINITE_GRADIENT
         whole = np.ones(len(ends), bool)
         whole[0], self._torn = not self._torn, False
-        return Steps(rows, begins, ends, ~rows[ends, ring.TAG], table, whole)
+        return Steps(rows, tags, begins, ends, ~tags[ends], table, whole)
 
 
-def _merge_by_tag(rows: np.ndarray) -> np.ndarray:
-    rows = rows[np.argsort(rows[:, ring.TAG], kind="stable")]
-    _, starts = np.unique(rows[:, ring.TAG], return_index=True)
+def _merge_by_tag(rows: np.ndarray, tags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(tags)
+    rows, (distinct, starts) = rows[order], np.unique(tags[order], return_index=True)
     sums = np.add.reduceat(rows[:, : record.MIN_KEY], starts)
-    return np.hstack([sums, np.maximum.reduceat(rows[:, record.MIN_KEY :], starts)])
+    return np.hstack([sums, np.maximum.reduceat(rows[:, record.MIN_KEY :], starts)]), distinct

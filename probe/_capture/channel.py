@@ -66,7 +66,7 @@ class Channel:
         writer.describe(self.about)
         writer.declare(self.without_gradient)
         table = steps.table[keep]
-        writer.add_steps(table, steps.rows, begins, ends)
+        writer.add_steps(table, steps.rows, steps.tags, begins, ends)
         self.steps += len(table)
         self.nonfinite_steps += int(np.count_nonzero(table["flags"] & NONFINITE_GRADIENT))
 

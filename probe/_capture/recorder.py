@@ -16,7 +16,7 @@ from probe._capture.assembly import Assembler
 from probe._capture.channel import Channel
 from probe._capture.options import Options
 from probe._capture.pacer import Launch, Pacer
-from probe._data import formats
+from probe._data import formats, record
 from probe._internals import graphs
 from probe._storage import chunks
 from probe._storage.writer import SeriesKey
@@ -107,9 +107,9 @@ class Recorder:
         numbers = {name: self._number(name, tensor) for name, tensor in gradients.items()}
         present = {numbers[name]: t for name, t in gradients.items() if t is not None}
         self.channels[channel].without_gradient |= set(numbers.values()) - present.keys()
-        fixed = np.zeros(ring.TAG + 1, np.int64)
+        fixed = np.zeros(record.WIDTH, np.int64)
         flags = optimizer_skips * chunks.OPTIMIZER_SKIPS | (loss is not None) * chunks.HAS_LOSS
-        fixed[[ring.FLAGS, ring.GRADIENTS, ring.TAG]] = flags, len(present), ~channel
+        fixed[[ring.FLAGS, ring.GRADIENTS]] = flags, len(present)
 
         replica = self._replica(device, len(present) + 1)
         with _scope(replica):
@@ -118,9 +118,9 @@ class Recorder:
             enabled = self._due(step)
             records = self._scan(list(present.values()), enabled, replica) if present else None
             measured = tf.stack([step, _float_bits(loss), _float_bits(loss_scale)])
-            step_end = tf.concat([measured, fixed[ring.FLAGS :]], 0)
+            row = tf.reshape(tf.concat([measured, fixed[ring.FLAGS :]], 0), [1, -1])
             done = replica.ring.append(
-                replica.ring.handles, records, list(present), enabled, step_end[None]
+                replica.ring.handles, records, list(present), enabled, (row, ~channel)
             )
             with ring.after(done):
                 ring.add_int64(counter, 1)
@@ -165,9 +165,9 @@ class Recorder:
         drained = 0
         with self.warn.on_failure("collect records"):
             for number, replica in list(self._replicas.items()):
-                for rows, lost_before in replica.ring.drain():
-                    drained += replica.ring.capacity if lost_before else len(rows)
-                    for steps in replica.assembler.feed(rows, lost_before):
+                for part in replica.ring.drain():
+                    drained += replica.ring.capacity if part.lost_before else len(part.rows)
+                    if steps := replica.assembler.feed(part):
                         for channel in set(steps.channels.tolist()):
                             self.channels[channel].add(number, steps, steps.channels == channel)
             for run in self.channels:

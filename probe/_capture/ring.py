@@ -1,7 +1,7 @@
 """The log on the device, where records wait to be drained.
 
-A row is a record and then a tag. A tag of 0 or more names the record's series. A negative tag marks
-the end of a step, and names its channel; that row holds the step's fields in place of a record.
+Each row has a tag. A tag of 0 or more names the series of the record in that row. A negative tag
+marks the end of a step, and names its channel; that row holds the step's fields instead.
 """
 
 from __future__ import annotations
@@ -17,11 +17,10 @@ import tensorflow as tf
 from probe._data import record
 from probe._internals import graphs
 
-TAG = record.WIDTH
 STEP, LOSS, LOSS_SCALE, FLAGS, GRADIENTS = range(5)
 
 _SMALLEST, _LARGEST, _STEPS_HELD = 1 << 14, 1 << 16, 256
-_SLICE_ROWS = 1024  # stays in the L2 cache between being gathered and being packed
+_SLICE_ROWS = 2048  # stays in the cache between being gathered and being packed
 
 
 def capacity_for(rows_per_step: int) -> int:
@@ -43,7 +42,16 @@ def after(*operations: tf.Operation | tf.Tensor | None) -> tf.control_dependenci
 
 class Handles(NamedTuple):
     rows: tf.Tensor
+    tags: (
+        tf.Tensor
+    )  # apart from the rows, since joining them costs more than scanning small tensors
     written: tf.Tensor
+
+
+class Slice(NamedTuple):
+    rows: np.ndarray
+    tags: np.ndarray
+    lost_before: bool
 
 
 class Ring:
@@ -52,7 +60,7 @@ class Ring:
     def __init__(self, capacity: int, device: str | None) -> None:
         self.capacity = capacity
         with tf.init_scope(), tf.device(device) if device else contextlib.nullcontext():
-            shapes: list[list[int]] = [[capacity, TAG + 1], []]
+            shapes: list[list[int]] = [[capacity, record.WIDTH], [capacity], []]
             self.handles = Handles(*(graphs.hidden_variable(tf.zeros(s, tf.int64)) for s in shapes))
         self.device: str = self.handles.rows.device
         self._read = 0
@@ -70,9 +78,9 @@ class Ring:
         records: tf.Tensor | None,
         series: Sequence[int],
         enabled: tf.Tensor | None,
-        step_end: tf.Tensor | None = None,
+        step_end: tuple[tf.Tensor, int] | None = None,
     ) -> tf.Operation | None:
-        """Add `records` unless `enabled` is 0, and then the row `step_end`.
+        """Add `records` unless `enabled` is 0, and then the row and tag `step_end`.
 
         `handles` are this ring's, or a graph's captures of them.
         """
@@ -84,15 +92,15 @@ class Ring:
         with after(None if graph is None else self._latest_writer(graph)):
             start = read_int64(handles.written)
         added = tf.constant(count, tf.int64) if enabled is None else enabled * count
-        write = None
+        writes = []
         if records is not None:
-            tags = tf.constant(np.array(series, np.int64)[:, None])
-            write = self._write(handles, start + np.arange(count), tf.concat([records, tags], 1))
+            writes = self._write(handles, start + np.arange(count), records, series)
         if step_end is not None:
-            with after(write):
-                write = self._write(handles, tf.reshape(start + added, [1]), step_end)
+            row, tag = step_end
+            with after(*writes):
+                writes = self._write(handles, tf.reshape(start + added, [1]), row, [tag])
             added += 1
-        with after(write):
+        with after(*writes):
             done = add_int64(handles.written, added)
         if graph is not None and done is not None:
             self._last_append[graph] = done.name
@@ -106,24 +114,28 @@ class Ring:
         return last
 
     def _write(
-        self, handles: Handles, positions: tf.Tensor, rows: tf.Tensor
-    ) -> tf.Operation | None:
+        self, handles: Handles, positions: tf.Tensor, rows: tf.Tensor, tags: Sequence[int]
+    ) -> list[tf.Operation | None]:
         indices = positions % self.capacity
-        return tf.raw_ops.ResourceScatterUpdate(
-            resource=handles.rows, indices=indices, updates=rows
-        )
+        updates = (handles.rows, rows), (handles.tags, tf.constant(np.array(tags, np.int64)))
+        return [
+            tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=indices, updates=update)
+            for handle, update in updates
+        ]
 
-    def drain(self) -> Iterator[tuple[np.ndarray, bool]]:
-        """The unread rows in slices, each with whether rows were lost just before it."""
+    def drain(self) -> Iterator[Slice]:
+        """The unread rows, cut at the ends of steps where possible."""
         end = self._count_written()
         while self._read < end:
             start = max(self._read, min(self._oldest_intact(end), end - 1))
-            stop = min(start + _SLICE_ROWS, end)
-            rows = self._gather(start, stop)
+            tags = self._gather(self.handles.tags, start, min(start + _SLICE_ROWS, end))
+            step_ends = np.flatnonzero(tags < 0)
+            stop = start + (int(step_ends[-1]) + 1 if len(step_ends) else len(tags))
+            rows = self._gather(self.handles.rows, start, stop)
             # Steps may have lapped these rows while they were being copied.
             intact = max(start, min(self._oldest_intact(self._count_written()), stop))
             lost, self._read = intact > self._read, stop
-            yield rows[intact - start :], lost
+            yield Slice(rows[intact - start :], tags[intact - start : stop - start], lost)
 
     def _oldest_intact(self, written: int) -> int:
         return written + self._longest_append - self.capacity
@@ -132,10 +144,8 @@ class Ring:
         with tf.init_scope(), tf.device(self.device):
             return int(read_int64(self.handles.written))
 
-    def _gather(self, start: int, stop: int) -> np.ndarray:
+    def _gather(self, handle: tf.Tensor, start: int, stop: int) -> np.ndarray:
         with tf.init_scope(), tf.device(self.device):
             indices = np.arange(start, stop) % self.capacity
-            rows = tf.raw_ops.ResourceGather(
-                resource=self.handles.rows, indices=indices, dtype=tf.int64
-            )
-            return np.asarray(memoryview(rows))
+            found = tf.raw_ops.ResourceGather(resource=handle, indices=indices, dtype=tf.int64)
+            return np.asarray(memoryview(found))

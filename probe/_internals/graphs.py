@@ -105,7 +105,14 @@ def asked_at_each_call(graph: tf.Graph, question: Callable[[], bool], name: str)
     """A scalar int64 in `graph` that holds the answer at the time `graph` is called or inlined."""
     with graph.as_default(), tf.control_dependencies(None):
         answer = tf.compat.v1.placeholder(tf.int64, [], name)
-    _capture_by_reference(graph, object(), lambda: tf.constant(int(question()), tf.int64), answer)
+    with tf.init_scope():
+        made = [tf.constant(value, tf.int64) for value in (0, 1)]  # slow to make at every call
+
+    def ask() -> tf.Tensor:
+        value = int(question())
+        return made[value] if tf.executing_eagerly() else tf.constant(value, tf.int64)
+
+    _capture_by_reference(graph, object(), ask, answer)
     return answer
 
 

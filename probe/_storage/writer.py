@@ -73,7 +73,7 @@ def warn_unwritable(warn: WarnOnce, where: object, error: OSError) -> None:
 
 
 class StreamWriter:
-    """Not thread-safe. Rows name their series by an index into `known_series`."""
+    """Not thread-safe. A series is named by an index into `known_series`."""
 
     def __init__(
         self,
@@ -96,9 +96,15 @@ class StreamWriter:
         self.flush()
 
     def add_steps(
-        self, table: np.ndarray, rows: np.ndarray, begins: list[int], ends: list[int]
+        self,
+        table: np.ndarray,
+        rows: np.ndarray,
+        series: np.ndarray,
+        begins: list[int],
+        ends: list[int],
     ) -> None:
-        self._packer.add_steps(self._steps, rows, begins, ends)
+        """Step i has the records `rows[begins[i]:ends[i]]`."""
+        self._packer.add_steps(self._steps, rows, series, begins, ends)
         self._tables.append(table)
         self._steps += len(table)
         self._rows += sum(ends) - sum(begins) + len(table)

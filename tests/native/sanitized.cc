@@ -41,9 +41,8 @@ std::vector<int64_t> Scan(const std::vector<Input>& inputs, const Limits& limits
 void CheckPacking(const std::vector<int64_t>& records) {
   storage::Packer packer;
   for (size_t at = 0; at < records.size(); at += kRecordWidth) {
-    std::vector<int64_t> row(records.begin() + at, records.begin() + at + kRecordWidth);
-    row.push_back(0);
-    packer.AddStep(at, row.data(), 1);
+    const int64_t series = 0;
+    packer.AddStep(at, &records[at], &series, 1);
   }
   std::string segment = packer.Take().at(0);
   std::vector<int64_t> positions, unpacked;

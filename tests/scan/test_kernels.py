@@ -60,7 +60,7 @@ def test_rounding_edges(path, target):
 @pytest.mark.parametrize("seed", range(6))
 def test_any_size_alignment_and_scale(path, seed):
     rng = np.random.default_rng(seed)
-    sizes = [0, 1, 31, 32, 63, 64, 65, 1023, 1025, 4095, 4096, 4097, 12345]
+    sizes = [0, 1, 31, 32, 63, 64, 65, 1023, 1025, 4095, 4096, 4097, 7679, 7680, 7681, 12345]
     for target in reference.TARGETS:
         arrays = [
             reference.misaligned(

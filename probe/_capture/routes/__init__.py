@@ -57,6 +57,8 @@ def scan(
             name,
             f"falling back to the {TITLES[name]} ({cost}): {'; '.join(faults)}. {remedy(device)}",
         )
+    if name == "op" and _kind(device) == "CPU" and graphs.current_graph() is not None:
+        return op.scan_when_ready(tensors, limits, enabled)
     return ROUTES[name](tensors, limits, enabled)
 
 

@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from probe._native import library_path
 
+_GROUP_BYTES = 4 << 20
+
 
 @functools.cache
 def _library() -> ModuleType:
@@ -24,3 +26,19 @@ def _library() -> ModuleType:
 
 def scan(tensors: Sequence[tf.Tensor], limits: tuple[int, ...], enabled: tf.Tensor) -> tf.Tensor:
     return _library().probe_scan(enabled, list(tensors), limits=list(limits))
+
+
+def scan_when_ready(
+    tensors: Sequence[tf.Tensor], limits: tuple[int, ...], enabled: tf.Tensor
+) -> tf.Tensor:
+    """An op for every few megabytes, which can run while a CPU still has them in its cache."""
+    groups: list[list[tf.Tensor]] = []
+    size = _GROUP_BYTES
+    for tensor in tensors:
+        if size >= _GROUP_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(tensor)
+        size += (tensor.shape.num_elements() or 0) * tensor.dtype.size
+    records = [scan(group, limits, enabled) for group in groups]
+    return records[0] if len(records) == 1 else tf.concat(records, 0)
