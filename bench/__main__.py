@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import os
 import platform
 from collections.abc import Iterator
@@ -40,7 +41,7 @@ def _tables(args: argparse.Namespace) -> Iterator[Iterator[Row]]:
     if "steps" in chosen:
         for model in args.models or (["mlp"] if quick else steps.models.MODELS):
             for mode in args.modes:
-                yield steps.added_time(model, mode, args.seconds or (3 if quick else 90))
+                yield steps.added_time(model, mode, args.seconds or (3 if quick else 60))
     if "scaling" in chosen:
         yield itertools.chain(
             kernel.scaling_with_values(seconds, 10**8 if quick else 10**9),
@@ -64,6 +65,7 @@ def main() -> None:
     args = parser.parse_args()
 
     machine, rows = _machine(), []
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)  # each contender is traced afresh
     print("; ".join(f"{key}: {value}" for key, value in machine.items()))
     for measure in _tables(args):
         found = list(measure)

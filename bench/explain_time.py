@@ -1,6 +1,6 @@
 """Time `probe.explain` and note its peak memory.
 
-python bench/explain_time.py transformer|resnet50 [--fault] [--policy P] [--batch N]
+python -m bench.explain_time transformer|resnet50 [--fault] [--policy P] [--batch N]
 """
 
 from __future__ import annotations

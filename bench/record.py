@@ -64,7 +64,8 @@ def _race(
             contenders[name] = lambda r=run, u=upkeep: u.after_step(r())
         times = interleave(contenders, seconds=seconds, min_rounds=5)
         for name, upkeep in upkeeps.items():
-            times[name] += upkeep.seconds_per_step()
+            times[f"{name} call"] = times[name]
+            times[name] = times[name] + upkeep.seconds_per_step()
     return times
 
 
@@ -81,6 +82,8 @@ def against_peers(seconds: float) -> Iterator[Row]:
         yield Row(
             "record", f"ResNet-50 {dtype}, record / reduce_sum", ratio, "x", note, at_most=1.1
         )
+        ratio = estimate(times["record call"] / times["reduce_sum"])
+        yield Row("record", "the same, without draining and writing", ratio)
         for name in ("check_numerics", "FULL_HEALTH"):
             ratio, note = estimate(times[name] / times["record"]), _milliseconds(times, name)
             yield Row("record", f"ResNet-50 {dtype}, {name} / record", ratio, "x", note, at_least=6)
@@ -90,6 +93,8 @@ def against_peers(seconds: float) -> Iterator[Row]:
     times = _race({"record": tensors}, {peer: _peer(peer, tensors)}, seconds)
     ratio, note = estimate(times["record"] / times[peer]), _milliseconds(times, "record", peer)
     yield Row("record", f"200 x 256 values, record / {peer}", ratio, "x", note, at_most=1)
+    ratio = estimate(times["record call"] / times[peer])
+    yield Row("record", "the same, without draining and writing", ratio)
 
 
 def scaling_with_tensors(seconds: float, most: int) -> Iterator[Row]:

@@ -1,6 +1,6 @@
 """The time and memory that a long run's report takes, and the size of its page.
 
-python bench/report_size.py [--steps 100000] [--tensors 200]
+python -m bench.report_size [--steps 100000] [--tensors 200]
 """
 
 import argparse
@@ -10,8 +10,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.output.browser import CHROMIUM, launched
 from tests.synthetic import write_long_run

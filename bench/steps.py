@@ -12,10 +12,12 @@ import tensorflow as tf
 
 from bench import contenders as c
 from bench import models
+from bench.profiled import own_seconds
 from bench.results import Row
 from probe._overhead.paired import Estimate, estimate, interleave
 
-_SLOW = [c.DUMP, c.HISTOGRAM, c.PLAIN]
+_SLOW = [c.ENABLED_CHECK, c.DUMP, c.HISTOGRAM, c.PLAIN]
+_PROFILED_STEPS = 9
 
 
 def _workload(build: Callable[[], models.Workload]) -> models.Workload:
@@ -77,11 +79,17 @@ def added_time(model: str, mode: str, seconds: float) -> Iterator[Row]:
                         raise
                     notes[name] = _failure(error)
         # Slow peers need few rounds, and would leave too few for telling 1% from nothing.
-        few = interleave(trainers, seconds=seconds / 10, min_rounds=3)
+        slow = {name: trainer for name, trainer in trainers.items() if name in (c.BASE, *_SLOW)}
+        few = interleave(slow, seconds=seconds / 10, min_rounds=5)
         fast = {name: trainer for name, trainer in trainers.items() if name not in _SLOW}
         many = interleave(fast, seconds=seconds, min_rounds=3)
+        own = {}
         for name in (c.PROBE, c.ACTIVATIONS):
-            many[name] += trainers[name].upkeep.seconds_per_step()
+            upkeep = trainers[name].upkeep.seconds_per_step()
+            many[name] += upkeep
+            own[name] = upkeep + np.array(
+                [own_seconds(trainers[name]) for _ in range(_PROFILED_STEPS)]
+            )
 
     base = (many[c.BASE] + many[c.CONTROL]) / 2
     added = {name: estimate(few[name] / few[c.BASE] - 1) for name in trainers if name in _SLOW}
@@ -91,6 +99,9 @@ def added_time(model: str, mode: str, seconds: float) -> Iterator[Row]:
     for name in (c.CONTROL, c.PROBE, c.ACTIVATIONS, *c.PEERS):
         ceiling = _ceiling(name, model, added)
         yield Row(section, name, added.get(name), "%", notes.get(name, ""), at_most=ceiling)
+        if name in own:
+            share = estimate(own[name] / np.median(base))
+            yield Row(section, f"{name}, by the profiler", share, "%", at_most=ceiling)
 
 
 def _ceiling(name: str, model: str, added: dict[str, Estimate]) -> float | None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_SHORTEST_WAIT, LONGEST_WAIT = 0.01, 0.5
+_SHORTEST_WAIT, LONGEST_WAIT = 0.01, 1.0
 
 
 @dataclass

@@ -19,7 +19,7 @@ from probe._storage.sources import GrowingFile, Memory
 from probe._storage.stream import Stream, read_stream
 from probe._warn import WarnOnce
 
-_CHUNK_SECONDS = 1.0
+_CHUNK_SECONDS = 0.9  # just under the longest wait between drains
 _CHUNK_ROWS = 100_000
 _MEMORY_BYTES = 4 << 20
 _RECENT_STEPS, _RECENT_CHUNKS = 256, 4

@@ -1,5 +1,7 @@
 """All three routes against the reference, and the choice between them."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -99,3 +101,14 @@ def test_a_route_that_fails_its_self_test_is_passed_over_with_one_warning(monkey
             watcher.record([tf.ones(5)])
     assert len(caught) == 1
     assert watcher.history()["grad/0"].size.tolist() == [5, 5, 5]
+
+
+def test_an_unknown_batch_size_costs_no_copy_under_xla():
+    @tf.function(jit_compile=True, input_signature=[tf.TensorSpec([None, 64])])
+    def scan(x):
+        return routes.scan([x], limits("float16"), tf.constant(1, tf.int64), "/CPU:0")
+
+    program = scan.experimental_get_compiler_ir(tf.ones((512, 64)))(stage="optimized_hlo")
+    makes_floats = re.findall(r"= f32\[\S+ ([\w-]+)\(", program)
+    assert set(makes_floats) <= {"parameter", "bitcast"}
+    assert "probe_scan" in program

@@ -47,9 +47,9 @@ def _register() -> None:
 
 def scan(tensors: Sequence[tf.Tensor], limits: tuple[int, ...], enabled: tf.Tensor) -> tf.Tensor:
     _register()
-    vectors, paddings = zip(*map(_static_vector, tensors), strict=True)
-    shape = [len(vectors), record.WIDTH]
-    records = graphs.xla_call_module(_module(vectors, limits), [enabled, *vectors], shape)
+    operands, paddings = zip(*map(_operand, tensors), strict=True)
+    shape = [len(operands), record.WIDTH]
+    records = graphs.xla_call_module(_module(operands, limits), [enabled, *operands], shape)
     if all(padding is None for padding in paddings):
         return records
     counted = [field in (record.SIZE, record.ZEROS) for field in range(record.WIDTH)]
@@ -57,12 +57,14 @@ def scan(tensors: Sequence[tf.Tensor], limits: tuple[int, ...], enabled: tf.Tens
     return records - extra[:, None] * tf.constant(list(map(int, counted)), tf.int64)
 
 
-def _static_vector(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """The tensor as a vector whose length XLA knows, and how many zeros that added.
+def _operand(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """The tensor in a shape that XLA knows, and how many zeros that added.
 
     A custom call refuses a length that depends on data, as after boolean_mask, and tracing cannot
-    tell that from an unknown batch size. For the latter, XLA folds all of this away.
+    tell that from an unknown batch size. The latter must cost no copy.
     """
+    if tensor.shape.is_fully_defined():
+        return tensor, None
     vector = tf.reshape(tensor, [-1])
     if vector.shape.is_fully_defined() or not graphs.in_xla():
         return vector, None
@@ -70,24 +72,25 @@ def _static_vector(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
     padded = graphs.xla_padded(vector)
     bound = tf.size(padded, tf.int64)
     zeroed = tf.where(tf.range(bound) < size, padded, tf.zeros([], tensor.dtype))
-    return tf.ensure_shape(zeroed, [None]), bound - size
+    # XLA does not see that the mask is all true, but it does fold this choice.
+    return tf.ensure_shape(tf.where(size == bound, padded, zeroed), [None]), bound - size
 
 
-def _module(vectors: Sequence[tf.Tensor], limits: tuple[int, ...]) -> str:
+def _module(operands: Sequence[tf.Tensor], limits: tuple[int, ...]) -> str:
     types = ["tensor<i64>"]
-    for vector in vectors:
-        length = "?" if vector.shape[0] is None else vector.shape[0]
-        types.append(f"tensor<{length}x{_ELEMENTS[vector.dtype]}>")
+    for operand in operands:
+        sizes = "".join("?x" if size is None else f"{size}x" for size in operand.shape)
+        types.append(f"tensor<{sizes}{_ELEMENTS[operand.dtype]}>")
     names = [f"%a{i}" for i in range(len(types))]
     parameters = ", ".join(f"{name}: {kind}" for name, kind in zip(names, types, strict=True))
-    result = f"tensor<{len(vectors)}x{record.WIDTH}xi64>"
+    result = f"tensor<{len(operands)}x{record.WIDTH}xi64>"
     return f"""
 module @probe attributes {{jax.uses_shape_polymorphism = true}} {{
   func.func public @main({parameters}) -> {result} {{
     %records = stablehlo.custom_call @{_TARGET}({", ".join(names)}) {{
       api_version = 4 : i32,
       backend_config = {{limits = array<i64: {", ".join(map(str, limits))}>}}
-    }} : ({", ".join(types)}) -> {result}
+    }} : ({", ".join(types)}) -> {result} loc("{_TARGET}")
     return %records : {result}
   }}
 }}"""
