@@ -22,7 +22,6 @@ from probe._storage import chunks
 from probe._storage.writer import SeriesKey
 from probe._warn import WarnOnce
 
-NAME_SCOPE = "numerics_probe"
 TapWriter = Callable[[Hashable, tf.Tensor, tf.Tensor | None], Any]
 """Takes a name, a tensor and whether to record it. Gives the op that does."""
 
@@ -187,7 +186,7 @@ class Recorder:
 
 @contextlib.contextmanager
 def _scope(replica: _Replica) -> Iterator[None]:
-    with tf.name_scope(NAME_SCOPE), tf.device(replica.ring.device), graphs.untaped():
+    with tf.name_scope(graphs.NAME_SCOPE), tf.device(replica.ring.device), graphs.untaped():
         yield
 
 

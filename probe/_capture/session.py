@@ -18,12 +18,13 @@ from probe._capture.intercept import Interceptions
 from probe._capture.layers import LayerTaps
 from probe._capture.monitor import Monitor
 from probe._capture.options import Options
-from probe._capture.recorder import NAME_SCOPE, Recorder
+from probe._capture.recorder import Recorder
 from probe._capture.scaling import SCALING_METHODS, Scalings
 from probe._capture.taps import Taps
 from probe._data.errors import NumericsError
 from probe._data.finding import Findings
 from probe._internals import keras_parts
+from probe._internals.graphs import NAME_SCOPE
 from probe._run import Run
 
 _open: set[Session] = set()

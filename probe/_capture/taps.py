@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from probe._capture.recorder import NAME_SCOPE, Recorder
+from probe._capture.recorder import Recorder
 from probe._capture.ring import after
 from probe._internals import graphs, keras_parts
+from probe._internals.graphs import NAME_SCOPE
 from probe._tensors import dense_values
 
 

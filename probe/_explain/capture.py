@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._internals import tracing
+from probe._internals import functions, keras_parts, tracing
 
 
 @dataclass
@@ -32,7 +32,7 @@ def capture(step: Any, batch: Sequence[Any], *, inline: bool = True) -> Trace:
     """Trace a function, a `tf.function` or a compiled Keras model's own step on `batch`."""
     if not tf.executing_eagerly():
         raise RuntimeError("A step cannot be explained inside a tf.function; call this outside it.")
-    if tracing.is_keras_model(step):
+    if keras_parts.is_keras_model(step):
         body, data = _model_step(step, batch)
         return _trace(body, data, bool(step.jit_compile), inline, tf.convert_to_tensor)
     if not callable(step):
@@ -40,10 +40,10 @@ def capture(step: Any, batch: Sequence[Any], *, inline: bool = True) -> Trace:
             "step must be a function, a tf.function or a compiled Keras model, "
             f"not {type(step).__name__}"
         )
-    body, compiled = tracing.python_body(step), tracing.is_compiled(step)
-    trace = _trace(body, tracing.conform(step, batch), compiled, inline, tf.convert_to_tensor)
+    body, compiled = functions.python_body(step), functions.is_compiled(step)
+    trace = _trace(body, functions.conform(step, batch), compiled, inline, tf.convert_to_tensor)
     has_arrays = any(isinstance(leaf, np.ndarray) for leaf in tf.nest.flatten(batch))
-    if trace.error and has_arrays and not tracing.is_tf_function(step):
+    if trace.error and has_arrays and not functions.is_tf_function(step):
         # Eager code may rely on being handed NumPy arrays, whose dtype gives way to a tensor's.
         retry = _trace(body, batch, compiled, inline, None)
         if len(retry.notes.origins) > len(trace.notes.origins) or not retry.error:
@@ -72,7 +72,9 @@ def _model_step(model: Any, batch: Sequence[Any]) -> tuple[Callable[..., Any], l
 
     def step(*data: Any) -> Any:
         packed = data if len(data) > 1 else data[0]
-        return model.distribute_strategy.run(tracing.python_body(model.train_step), args=(packed,))
+        return model.distribute_strategy.run(
+            functions.python_body(model.train_step), args=(packed,)
+        )
 
     return step, tf.nest.map_structure(as_fit_would, list(batch))
 
@@ -108,7 +110,7 @@ def _trace(
         function = tf.function(traced_step, autograph=False, jit_compile=for_xla or None)
         trace.function = function.get_concrete_function(*trace.arguments)
     for call in trace.notes.layer_calls:
-        tracing.forget_symbolic_losses(call.layer)
+        keras_parts.forget_symbolic_losses(call.layer)
     return trace
 
 

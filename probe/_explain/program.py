@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from probe._explain.capture import Trace
-from probe._internals import tracing
+from probe._internals import functions, graphs, tracing
 
 HALVES = (tf.float16, tf.bfloat16)
 CONDS = {"If", "StatelessIf"}
@@ -93,12 +93,12 @@ class Program:
         self.nodes.append(node)
         self._nodes[op] = node
         scopes = op.name.split("/")
-        node.is_recording = any(scope.startswith(tracing.RECORDING_SCOPE) for scope in scopes)
+        node.is_recording = any(scope.startswith(graphs.NAME_SCOPE) for scope in scopes)
         node.literal = self._notes.literals.get(op)
         node.outputs = [Value(node, tensor.dtype, tensor.shape) for tensor in op.outputs]
         names = [] if node.is_recording else _body_names(op)
         for name in names:
-            graph = self._graphs.get(name) or tracing.function_graph(op.graph, name)
+            graph = self._graphs.get(name) or functions.rebuilt_body(op.graph, name)
             node.bodies.append(self._read(graph, origin))
         if node.bodies:
             _link_bodies(node)

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from probe._explain.capture import Trace
 from probe._explain.program import Node, Program, Value, downstream, source, upstream
-from probe._internals import tracing
+from probe._internals import keras_parts, tracing
+from probe._internals.variables import handles_of, variable_dtype
 
 
 @dataclass(eq=False)
@@ -80,12 +81,12 @@ class Step:
         self.losses = [objective.loss for objective in self.objectives] or self.returned
         if trace.error and not self.losses:
             self.losses = self.model_outputs
-        self.scalers = [s for s in map(tracing.scaler_of, notes.optimizers.values()) if s]
+        self.scalers = [s for s in map(keras_parts.scaler_of, notes.optimizers.values()) if s]
         self.halves = frozenset(node for node in self.program.nodes if node.half)
 
     def variable(self, live: Any) -> Variable | None:
         """The record of a Keras or TensorFlow variable, if the step uses it."""
-        found = (self._by_handle.get(id(handle)) for handle in tracing.handles_of(live))
+        found = (self._by_handle.get(id(handle)) for handle in handles_of(live))
         return next(filter(None, found), None)
 
     @property
@@ -176,15 +177,15 @@ def _find_variables(trace: Trace, inputs: dict[Value, Any]) -> dict[int, Variabl
         # A method in Keras 2's legacy optimizers, and a list in all others.
         slots = optimizer.variables
         known += [(live, "optimizer") for live in (slots if isinstance(slots, list) else slots())]
-    described = {id(h): pair for pair in known for h in tracing.handles_of(pair[0])}
+    described = {id(h): pair for pair in known for h in handles_of(pair[0])}
     trained = [live for call in notes.gradient_calls for live in call.variables]
     trained += [live for _, live in notes.applied]
     trained = trained or [live for live, owner in known if owner != "optimizer" and live.trainable]
-    trained_handles = {id(handle) for live in trained for handle in tracing.handles_of(live)}
+    trained_handles = {id(handle) for live in trained for handle in handles_of(live)}
 
     variables = {}
     for parameter, handle in inputs.items():
-        dtype = tracing.variable_dtype(handle) if parameter.dtype == tf.resource else None
+        dtype = variable_dtype(handle) if parameter.dtype == tf.resource else None
         if dtype is None:
             continue
         live, owner = described.get(id(handle), (None, ""))

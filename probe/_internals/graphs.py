@@ -13,6 +13,9 @@ from tensorflow.core.function import trace_type
 from tensorflow.python.eager import context, record
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
+NAME_SCOPE = "numerics_probe"
+"""Holds every op that recording adds."""
+
 F = TypeVar("F", bound=Callable[..., Any])
 _CALLS = ("StatefulPartitionedCall", "While", "If", "Case")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -116,3 +117,43 @@ def forget_train_step_traces(model: Any) -> Callable[[], object]:
     was_own = "train_step" in attributes
     attributes["train_step"] = untraced_copy(step)
     return lambda: attributes.update(train_step=step) if was_own else attributes.pop("train_step")
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """The loss scaling of a Keras optimizer. `variable` is None where the scale is fixed."""
+
+    name: str
+    initial: float
+    variable: Any
+    unscales_itself: bool
+
+
+def scaler_of(optimizer: Any) -> Scaler | None:
+    name = optimizer_name(getattr(optimizer, "inner_optimizer", optimizer))
+    if hasattr(optimizer, "get_scaled_loss"):
+        variable = getattr(optimizer._loss_scale, "current_loss_scale", None)
+        return Scaler(name, float(optimizer.initial_scale), variable, unscales_itself=False)
+    if hasattr(optimizer, "inner_optimizer"):
+        variable = getattr(optimizer, "dynamic_scale", None)
+        return Scaler(name, float(optimizer.initial_scale), variable, unscales_itself=True)
+    factor = getattr(optimizer, "loss_scale_factor", None)
+    return None if factor is None else Scaler(name, float(factor), None, unscales_itself=True)
+
+
+def optimizer_name(optimizer: Any) -> str:
+    if hasattr(optimizer, "inner_optimizer"):
+        return "loss_scale_optimizer"
+    return str(getattr(optimizer, "name", None) or type(optimizer).__name__).lower()
+
+
+def is_keras_model(candidate: Any) -> bool:
+    return any(isinstance(candidate, keras.Model) for keras in loaded_packages())
+
+
+def forget_symbolic_losses(layer: Any) -> None:
+    """Drop what `add_loss` kept during the trace, which would break `layer.losses` afterwards."""
+    if hasattr(layer, "_loss_ids"):
+        layer._losses[:] = [loss for loss in layer._losses if not tf.is_symbolic_tensor(loss)]
+    elif hasattr(layer, "_thread_local"):
+        layer._thread_local.eager_losses = []

@@ -1,4 +1,4 @@
-"""The non-public TensorFlow and Keras names needed to trace a step and to run its ops singly.
+"""Taking notes while a step is traced.
 
 A graph forgets what `explain` needs most: the literals before rounding, the layer that made an
 op, and the forward op behind a backward one. `Recorder` notes these while the step is traced.
@@ -9,21 +9,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.eager import context, execute, record
-from tensorflow.python.eager.polymorphic_function import autograph_util, polymorphic_function
-from tensorflow.python.framework import function_def_to_graph, ops
+from tensorflow.python.eager import execute, record
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.framework import ops
 
-RECORDING_SCOPE = "numerics_probe"
+from probe._internals.functions import conform, is_compiled, python_body
+from probe._internals.graphs import NAME_SCOPE
+from probe._internals.keras_parts import (
+    is_keras_2,
+    loaded_packages,
+    optimizer_methods,
+    optimizer_name,
+)
+from probe._internals.variables import handles_of
+
 _ABSENT = object()
 # Hooks are process-wide, so two traces at once would restore each other's.
 _HOOKS_LOCK = threading.RLock()
@@ -56,16 +62,6 @@ class LayerCall:
     layer: Any
     path: tuple[str, ...]
     outputs: list[Any]
-
-
-@dataclass(frozen=True)
-class Scaler:
-    """The loss scaling of a Keras optimizer. `variable` is None where the scale is fixed."""
-
-    name: str
-    initial: float
-    variable: Any
-    unscales_itself: bool
 
 
 @dataclass
@@ -115,7 +111,7 @@ class Recorder:
             self._hook(tf.GradientTape, "gradient", self._tape_gradient)
             if self._inline:
                 self._hook(polymorphic_function.Function, "__call__", self._call_function)
-            for keras in _loaded_keras():
+            for keras in loaded_packages():
                 self._hook_keras(keras)
             self._undo = self._undo.pop_all()
         return self
@@ -162,10 +158,7 @@ class Recorder:
     def _hook_keras(self, keras: Any) -> None:
         self._hook(keras.layers.Layer, "__call__", self._call_layer)
         self._hook(keras.layers.Layer, "losses", self._read_losses)
-        bases = [keras.optimizers.Optimizer]
-        with contextlib.suppress(AttributeError, ImportError):
-            bases.append(keras.optimizers.legacy.Optimizer)
-        is_keras_3 = hasattr(bases[0], "scale_loss")
+        is_keras_3 = not is_keras_2(keras)
         update = "_backend_apply_gradients" if is_keras_3 else "apply_gradients"
         handlers = {
             "apply": self._call_optimizer,
@@ -175,9 +168,8 @@ class Recorder:
             "get_scaled_loss": self._scale_loss,
             update: self._update if is_keras_3 else self._update_pairs,
         }
-        for owner in {c for base in bases for c in (*base.__mro__, *_subclasses(base))}:
-            for name in handlers.keys() & vars(owner).keys():
-                self._hook(owner, name, handlers[name])
+        for owner, name in optimizer_methods(keras, *handlers):
+            self._hook(owner, name, handlers[name])
 
     def _create_op(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         op = original(*args, **kwargs)
@@ -249,7 +241,7 @@ class Recorder:
         return result
 
     def _call_function(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if RECORDING_SCOPE in tf.get_current_name_scope():
+        if NAME_SCOPE in tf.get_current_name_scope():
             return original(function, *args, **kwargs)
         args, kwargs = _cross_function_boundary((conform(function, args), kwargs))
         with self.within(compiled=self._current.origin.compiled or is_compiled(function)):
@@ -271,7 +263,7 @@ class Recorder:
 
     def _call_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self.notes.optimizers[id(optimizer)] = optimizer
-        with self.within(optimizer=_name_of(optimizer)):
+        with self.within(optimizer=optimizer_name(optimizer)):
             return original(optimizer, *args, **kwargs)
 
     def _scale_loss(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -287,24 +279,10 @@ class Recorder:
         self, original: Any, optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any
     ) -> Any:
         pairs = list(grads_and_vars)
-        is_outermost = self._current.origin.optimizer != _name_of(optimizer)
+        is_outermost = self._current.origin.optimizer != optimizer_name(optimizer)
         if is_outermost and not hasattr(optimizer, "inner_optimizer"):
             self.notes.applied += pairs
         return self._call_optimizer(original, optimizer, pairs, *args, **kwargs)
-
-
-def _loaded_keras() -> list[Any]:
-    return [sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules]
-
-
-def _subclasses(base: Any) -> list[type]:
-    return [c for child in base.__subclasses__() for c in (child, *_subclasses(child))]
-
-
-def _name_of(optimizer: Any) -> str:
-    if hasattr(optimizer, "inner_optimizer"):
-        return "loss_scale_optimizer"
-    return str(getattr(optimizer, "name", None) or type(optimizer).__name__).lower()
 
 
 def _cross_function_boundary(structure: Any) -> Any:
@@ -317,110 +295,3 @@ def _cross_function_boundary(structure: Any) -> Any:
         return item
 
     return tf.nest.map_structure(cross, structure)
-
-
-def is_keras_model(candidate: Any) -> bool:
-    return any(isinstance(candidate, keras.Model) for keras in _loaded_keras())
-
-
-def is_tf_function(candidate: Any) -> bool:
-    return isinstance(candidate, polymorphic_function.Function)
-
-
-def is_compiled(function: Any) -> bool:
-    return is_tf_function(function) and bool(function._jit_compile)
-
-
-def conform(function: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-    """Convert arguments to the dtypes of a `tf.function`'s input signature, if it has one."""
-    signature = (function.input_signature if is_tf_function(function) else None) or ()
-    converted = [
-        tf.convert_to_tensor(arg, spec.dtype) if isinstance(spec, tf.TensorSpec) else arg
-        for arg, spec in zip(args, signature, strict=False)
-    ]
-    return (*converted, *args[len(converted) :])
-
-
-def python_body(function: Any) -> Callable[..., Any]:
-    """The Python that `tf.function` would trace for a function or a `tf.function`."""
-    if isinstance(function, tf.types.experimental.ConcreteFunction):
-        return function
-    body, options, status = function, None, ag_ctx.Status.ENABLED
-    if is_tf_function(function):
-        body, options = function.python_function, function._experimental_autograph_options
-        status = status if function._autograph else ag_ctx.Status.DISABLED
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with ag_ctx.ControlStatusCtx(status):
-            return autograph_util.py_func_from_autograph(body, options)(*args, **kwargs)
-
-    return tf.autograph.experimental.do_not_convert(call)
-
-
-def handles_of(variable: Any) -> list[Any]:
-    """The resource handles behind a variable, one for each replica; none for anything else."""
-    if not isinstance(variable, tf.Variable):
-        variable = getattr(variable, "_value", None)  # Keras 3
-    if not isinstance(variable, tf.Variable):
-        return []
-    variable = getattr(variable, "_variable", variable)  # Keras 2's AutoCastVariable
-    return [part._handle for part in getattr(variable, "_values", [variable])]
-
-
-def variable_dtype(handle: Any) -> Any:
-    """The dtype behind a resource handle, or None for a resource that is not a variable."""
-    data = getattr(handle, "_handle_data", None)
-    if data is None or len(data.shape_and_type) != 1:
-        return None
-    return tf.as_dtype(data.shape_and_type[0].dtype)
-
-
-def scaler_of(optimizer: Any) -> Scaler | None:
-    name = _name_of(getattr(optimizer, "inner_optimizer", optimizer))
-    if hasattr(optimizer, "get_scaled_loss"):
-        variable = getattr(optimizer._loss_scale, "current_loss_scale", None)
-        return Scaler(name, float(optimizer.initial_scale), variable, unscales_itself=False)
-    if hasattr(optimizer, "inner_optimizer"):
-        variable = getattr(optimizer, "dynamic_scale", None)
-        return Scaler(name, float(optimizer.initial_scale), variable, unscales_itself=True)
-    factor = getattr(optimizer, "loss_scale_factor", None)
-    return None if factor is None else Scaler(name, float(factor), None, unscales_itself=True)
-
-
-def forget_symbolic_losses(layer: Any) -> None:
-    """Drop what `add_loss` kept during the trace, which would break `layer.losses` afterwards."""
-    if hasattr(layer, "_loss_ids"):
-        layer._losses[:] = [loss for loss in layer._losses if not tf.is_symbolic_tensor(loss)]
-    elif hasattr(layer, "_thread_local"):
-        layer._thread_local.eager_losses = []
-
-
-def function_graph(graph: Any, name: str) -> Any:
-    """Rebuild the body of a function that was traced before any notes were taken."""
-    function = None
-    while function is None and graph is not None:
-        function, graph = graph._get_function(name), getattr(graph, "outer_graph", None)
-    definition = function.cached_definition if function else context.get_function_def(name)
-    return function_def_to_graph.function_def_to_graph(definition)
-
-
-def register_functions(library: Any, owner: Any) -> None:
-    """Make a graph's functions known to the runtime, for as long as `owner` lives."""
-    for definition in library.function:
-        context.context().add_function_def(definition)
-        removal = weakref.finalize(owner, context.remove_function, definition.signature.name)
-        removal.atexit = False
-
-
-def run_op(op_type: str, output_count: int, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> Any:
-    """Run one kernel eagerly, unseen by any tape. `attrs` alternates names and values."""
-    name = op_type.encode()
-    return execute.execute(name, output_count, list(inputs), attrs or None, context.context()) or []
-
-
-def scratch_variable(value: Any) -> Any:
-    """The handle of a new variable. It shares `value`'s buffer until the first write."""
-    attrs = ("dtype", value.dtype, "shape", value.shape, "shared_name", context.anonymous_name())
-    (handle,) = run_op("VarHandleOp", 1, [], attrs)
-    run_op("AssignVariableOp", 0, [handle, value], ("dtype", value.dtype))
-    return handle

@@ -1,0 +1,70 @@
+"""Opening up a tf.function, and running its ops singly."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.polymorphic_function import autograph_util, polymorphic_function
+from tensorflow.python.framework import function_def_to_graph
+
+
+def is_tf_function(candidate: Any) -> bool:
+    return isinstance(candidate, polymorphic_function.Function)
+
+
+def is_compiled(function: Any) -> bool:
+    return is_tf_function(function) and bool(function._jit_compile)
+
+
+def conform(function: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    """Convert arguments to the dtypes of a `tf.function`'s input signature, if it has one."""
+    signature = (function.input_signature if is_tf_function(function) else None) or ()
+    converted = [
+        tf.convert_to_tensor(arg, spec.dtype) if isinstance(spec, tf.TensorSpec) else arg
+        for arg, spec in zip(args, signature, strict=False)
+    ]
+    return (*converted, *args[len(converted) :])
+
+
+def python_body(function: Any) -> Callable[..., Any]:
+    """The Python that `tf.function` would trace for a function or a `tf.function`."""
+    if isinstance(function, tf.types.experimental.ConcreteFunction):
+        return function
+    body, options, status = function, None, ag_ctx.Status.ENABLED
+    if is_tf_function(function):
+        body, options = function.python_function, function._experimental_autograph_options
+        status = status if function._autograph else ag_ctx.Status.DISABLED
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with ag_ctx.ControlStatusCtx(status):
+            return autograph_util.py_func_from_autograph(body, options)(*args, **kwargs)
+
+    return tf.autograph.experimental.do_not_convert(call)
+
+
+def rebuilt_body(graph: Any, name: str) -> Any:
+    """Rebuild the body of a function that was traced before any notes were taken."""
+    function = None
+    while function is None and graph is not None:
+        function, graph = graph._get_function(name), getattr(graph, "outer_graph", None)
+    definition = function.cached_definition if function else context.get_function_def(name)
+    return function_def_to_graph.function_def_to_graph(definition)
+
+
+def register_functions(library: Any, owner: Any) -> None:
+    """Make a graph's functions known to the runtime, for as long as `owner` lives."""
+    for definition in library.function:
+        context.context().add_function_def(definition)
+        removal = weakref.finalize(owner, context.remove_function, definition.signature.name)
+        removal.atexit = False
+
+
+def run_op(op_type: str, output_count: int, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> Any:
+    """Run one kernel eagerly, unseen by any tape. `attrs` alternates names and values."""
+    name = op_type.encode()
+    return execute.execute(name, output_count, list(inputs), attrs or None, context.context()) or []
