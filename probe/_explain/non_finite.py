@@ -13,7 +13,7 @@ from probe._explain import harm
 from probe._explain.blame import accuse, find_culprits
 from probe._explain.kernels import to_numpy
 from probe._explain.location import forward_of, op_name, where
-from probe._explain.program import Node
+from probe._explain.program import Node, upstream
 from probe._explain.replay import Outcome, Replayer
 from probe._explain.step import Step
 from probe._explain.suspects import inspect
@@ -134,6 +134,8 @@ def _explain(
 
 
 def _not_precision(step: Step, taint: Taint | None, opening: str) -> Finding:
+    if taint and (finding := _rounded_beforehand(step, taint, opening)):
+        return finding
     opening += " Precision is not the cause: it is so in float32 too."
     if taint is None:
         return Finding("error", "non-finite", "", opening, "check the batch for inf and NaN.")
@@ -153,3 +155,25 @@ def _not_precision(step: Step, taint: Taint | None, opening: str) -> Finding:
     elif taint.nan_at and taint.nan_at.origin.backward and not maker.origin.backward:
         fix += " Discarding the result, as tf.where does, is not enough: its gradient is 0 * inf."
     return Finding("error", "non-finite", place, message, fix)
+
+
+def _rounded_beforehand(step: Step, taint: Taint, opening: str) -> Finding | None:
+    """A replay in float32 cannot undo a cast that was made before the step."""
+    feeding = upstream(taint.maker.inputs) if taint.was_given else set()
+    for index, (parameter, tensor) in enumerate(step.inputs.items()):
+        if parameter in feeding and parameter.dtype == tf.float16 and np.isinf(tensor).any():
+            is_batch = index < len(step.trace.arguments)
+            source = "the batch" if is_batch else "a tensor that was made before the step"
+            message = (
+                f"{opening} {op_name(step, taint.maker)} is given inf by {source}. That is "
+                "float16, in which anything past 65,504 became inf."
+            )
+            if is_batch:
+                kind, fix = "non-finite-input", "keep the data in float32, and normalise it."
+            else:
+                kind, fix = (
+                    "constant-lost",
+                    'give that layer dtype="float32", or use smaller values.',
+                )
+            return Finding("error", kind, where(step, taint.maker), message, fix)
+    return None

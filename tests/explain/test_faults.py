@@ -80,6 +80,27 @@ def test_nan_in_the_batch_is_not_blamed_on_precision():
     assert kinds(at_first_step(case)) == ["non-finite-input"]
 
 
+@pytest.mark.parametrize("dtype", ["mixed_float16", "float32"])
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_a_constant_that_overflowed_when_its_layer_was_built(dtype):
+    with seeded() as rng:
+        norm = keras.layers.Normalization(mean=1e5, variance=1e8, name="culprit", dtype=dtype)
+        model = keras.Sequential([keras.Input((8,)), norm, keras.layers.Dense(1)])
+    batches = [(x * 1e4 + 1e5, y) for x, y in regression(rng)]
+    found = errors(at_first_step(Case(model, mse, keras.optimizers.SGD(), batches, False)))
+    expected = [("constant-lost", True)] if dtype == "mixed_float16" else []
+    assert [(finding.kind, "/culprit," in finding.where) for finding in found] == expected
+
+
+def test_a_batch_that_overflowed_when_it_was_cast():
+    case = plain_case()
+    x, y = case.batches[0]
+    case.batches[0] = (np.where(x > 2, np.inf, x).astype(np.float16), y)
+    (finding,) = at_first_step(case)
+    assert finding.kind == "non-finite-input"
+    assert "65,504" in finding.message
+
+
 def test_divergence_in_float32_is_not_blamed_on_precision():
     case = plain_case("float32")
     case.model.layers[-1].kernel.assign(case.model.layers[-1].kernel * 1e25)
