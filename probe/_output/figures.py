@@ -18,7 +18,7 @@ from matplotlib.transforms import ScaledTranslation
 from probe._data.text import printable
 
 # Okabe and Ito's colours, which stay apart under every common colour blindness.
-BLUE, ORANGE, VERMILLION, GREEN = "#0072B2", "#E69F00", "#D55E00", "#009E73"
+BLUE, ORANGE, VERMILLION = "#0072B2", "#E69F00", "#D55E00"
 INK, GREY = "#1a1a1a", "#8c8c8c"
 _LEGEND_INCHES = 0.95
 _FALLBACK_FONTS = (

@@ -102,7 +102,7 @@ def _table(rows: list[Totals], target: str, width: int) -> str:
     first = [row.first_nonfinite_step for row in rows]
     columns = {
         "values": column("values", [f"{row.values:,}" for row in rows]),
-        "non-finite": column("inf/NaN at", ["-" if at is None else f"{at:,}" for at in first]),
+        "non-finite": column("inf/NaN at", ["-" if at is None else f"step {at:,}" for at in first]),
         **{
             field: column(field, [share(row.counts[field], row.counts["size"]) for row in rows])
             for field in _SHARES
