@@ -20,6 +20,7 @@ from probe._warn import logger
 Method = Callable[..., Any]
 _Replay = tuple[Any, tuple[Any, ...]]  # what `explain` takes
 
+_RUNS_KEPT = 8  # a replay keeps its model alive, and a sweep trains many
 _OUT_OF_REACH = Finding(
     "note",
     "not-replayed",
@@ -33,9 +34,10 @@ _OUT_OF_REACH = Finding(
 class Catcher:
     def __init__(self, session: Session, optimizers: OptimizerWatch) -> None:
         self._session, self._optimizers = session, optimizers
-        self._steps: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._explained: set[str] = set()
-        self._last: _Replay | None = None
+        self._channels: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+        """The runs that each step records to. A step is a tf.function, or a model under fit."""
+        self._replays: dict[int, _Replay] = {}  # each run's latest step
+        self._explained: set[tuple[int, str]] = set()
         self._is_busy = False
 
     def watch(self, package: ModuleType) -> None:
@@ -46,23 +48,15 @@ class Catcher:
 
     def finish(self) -> None:
         """Explain an error that showed too late to be caught before a step."""
-        if self._has_new_error(wait=True):
-            self._explain(self._last)
-        self._last = None
+        self._explain(self._newly_harmed(wait=True))
+        self._replays.clear()
 
     def _call_function(self, method: Method, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_busy or not self._optimizers.is_active or not tf.executing_eagerly():
             return method(function, *args, **kwargs)
         replay = (functools.partial(function, **kwargs) if kwargs else function, args)
-        if function in self._steps and self._has_new_error():
-            self._explain(replay)
-        steps_seen = self._optimizers.steps_seen
-        result = method(function, *args, **kwargs)
-        if self._optimizers.steps_seen > steps_seen:
-            self._steps.add(function)
-        if function in self._steps:
-            self._last = replay
-        return result
+        harmed = self._newly_harmed() if function in self._channels else set()
+        return self._run_step(function, replay, harmed, lambda: method(function, *args, **kwargs))
 
     def _make_train_function(self, method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
         previous = model.train_function
@@ -72,43 +66,65 @@ class Catcher:
         return model.train_function
 
     def _train(self, model: Any, train_function: Method, batches: Any) -> Any:
-        is_wanted = self._has_new_error()
-        if is_wanted or self._last is None or self._last[0] is not model:
-            self._last = None
+        harmed, own = self._newly_harmed(), self._channels.get(model, set())
+        replay = next(filter(None, map(self._replays.get, own)), None)
+        if harmed & own or replay is None:
             with self._session.warn.on_failure("take a batch to explain"):
                 if not model.distribute_strategy.num_replicas_in_sync > 1:
                     taken, batches = _borrow(batches, _steps_per_call(model))
                     if taken:
-                        self._last = (model, taken[0] if type(taken[0]) is tuple else (taken[0],))
-        if is_wanted:
-            self._explain(self._last)
+                        replay = (model, taken[0] if type(taken[0]) is tuple else (taken[0],))
         self._is_busy = True
         try:
-            return train_function(batches)
+            return self._run_step(model, replay, harmed, lambda: train_function(batches))
         finally:
             self._is_busy = False
 
-    def _has_new_error(self, *, wait: bool = False) -> bool:
-        return any(e.kind not in self._explained for e in self._session.errors(wait=wait))
+    def _run_step(self, step: Any, replay: _Replay | None, harmed: set[int], run: Method) -> Any:
+        self._keep(step, replay)
+        self._explain(harmed)
+        steps_seen = self._optimizers.steps_seen.copy()
+        result = run()
+        if recorded := self._optimizers.steps_seen - steps_seen:
+            if step not in self._channels and len(self._replays) >= _RUNS_KEPT:
+                self.finish()
+            self._channels.setdefault(step, set()).update(recorded)
+            self._keep(step, replay)
+        return result
 
-    def _explain(self, replay: _Replay | None) -> None:
-        self._explained.update(error.kind for error in self._session.errors())
-        was_active, self._optimizers.is_active = self._optimizers.is_active, False
-        try:
-            with self._session.warn.on_failure("explain the step"):
-                from probe._explain import explain
+    def _keep(self, step: Any, replay: _Replay | None) -> None:
+        if replay:
+            self._replays.update(dict.fromkeys(self._channels.get(step, ()), replay))
 
-                found = explain(replay[0], *replay[1]) if replay else [_OUT_OF_REACH]
-                self._save(Findings(found))
-        finally:
-            self._optimizers.is_active = was_active
+    def _newly_harmed(self, *, wait: bool = False) -> set[int]:
+        new = self._session.harms(wait=wait) - self._explained
+        self._explained |= new
+        return {channel for channel, _ in new}
 
-    def _save(self, findings: Findings) -> None:
+    def _explain(self, channels: set[int]) -> None:
+        """Runs that share a step share one replay."""
+        sharing: dict[int, list[int]] = {}
+        for channel in sorted(channels):
+            sharing.setdefault(id(self._replays.get(channel)), []).append(channel)
+        for group in sharing.values():
+            replay = self._replays.get(group[0])
+            was_active, self._optimizers.is_active = self._optimizers.is_active, False
+            try:
+                with self._session.warn.on_failure("explain the step"):
+                    from probe._explain import explain
+
+                    found = explain(replay[0], *replay[1]) if replay else [_OUT_OF_REACH]
+                    self._save(Findings(found), group)
+            finally:
+                self._optimizers.is_active = was_active
+
+    def _save(self, findings: Findings, channels: list[int]) -> None:
         if findings:
             logger.error("probe replayed a step:\n%s", findings)
-        with self._session.recorder.pacer.lock:
-            for channel in self._session.harmed_runs():
-                channel.save_findings(map(dataclasses.asdict, findings))
+        recorder = self._session.recorder
+        with recorder.pacer.lock:
+            for channel in channels:
+                recorder.channels[channel].save_findings(map(dataclasses.asdict, findings))
 
 
 def _steps_per_call(model: Any) -> int:

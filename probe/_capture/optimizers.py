@@ -37,8 +37,8 @@ class OptimizerWatch:
     def __init__(self, session: Session) -> None:
         self.is_active = True
         self.channels: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self.steps_seen = 0
-        """Counts a step when it is traced or run eagerly."""
+        self.steps_seen = collections.Counter[int]()
+        """For each channel, counts a step when it is traced or run eagerly."""
         self._session = session
         self._callers: dict[tuple[int, int], _Caller] = collections.defaultdict(_Caller)
 
@@ -128,8 +128,9 @@ class OptimizerWatch:
             loss = session.scalings.unscaled(optimizer, _take_loss(caller, variables))
             named = name_gradients(gradients, variables, "the optimizer's list")
         if named is not None:
-            self.steps_seen += 1
-            session.record(self.channel_of(optimizer), named, optimizer, loss, scale)
+            channel = self.channel_of(optimizer)
+            self.steps_seen[channel] += 1
+            session.record(channel, named, optimizer, loss, scale)
 
     def channel_of(self, optimizer: Any) -> int:
         if optimizer not in self.channels:

@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from probe._capture import routes
 from probe._capture.board import Board
-from probe._capture.channel import Channel
 from probe._capture.intercept import Interceptions
 from probe._capture.layers import LayerTaps
 from probe._capture.monitor import Monitor
@@ -117,9 +116,11 @@ class Session:
             self._review(everything=True)
         return Findings(e for monitor in self._monitors for e in list(monitor.errors.values()))
 
-    def harmed_runs(self) -> list[Channel]:
-        pairs = zip(self.recorder.channels, self._monitors, strict=True)
-        return [channel for channel, monitor in pairs if monitor.errors]
+    def harms(self, *, wait: bool = False) -> set[tuple[int, str]]:
+        """The channel and the kind of each of `errors`."""
+        self.errors(wait=wait)
+        monitors = enumerate(self._monitors)
+        return {(channel, kind) for channel, monitor in monitors for kind in list(monitor.errors)}
 
     def _before_launch(self) -> None:
         if self._raises and self.is_open and (errors := self.errors()):

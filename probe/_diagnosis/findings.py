@@ -44,7 +44,7 @@ def _merge(symptoms: Iterable[Finding], saved: Findings) -> Findings:
             unexplained.append(symptom)
             continue
         cause, opening = merged[at], symptom.message.partition(". ")[0].rstrip(".")
-        is_said = symptom.step is None or opening in cause.message
+        is_said = symptom.step is None or opening.partition(", from step")[0] in cause.message
         merged[at] = dataclasses.replace(
             cause,
             severity=min(cause.severity, symptom.severity, key=SEVERITIES.index),

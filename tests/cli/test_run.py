@@ -73,6 +73,29 @@ def test_a_gan_has_a_run_for_each_optimizer(tmp_path):
         assert 0.1 < run.loss[0] < 5  # not scaled
 
 
+SWEEP = """
+import keras, numpy as np, tensorflow as tf
+keras.mixed_precision.set_global_policy("mixed_float16")
+for name, size in (("first", 1e6), ("healthy", 1), ("last", 1e6)):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name=name)])
+    model.compile("sgd", "mse", auto_scale_loss=False)
+    x, y = np.full((4, 2), size, "float32"), np.ones((4, 1), "float32")
+    if name == "first":
+        model.optimizer.build(model.trainable_variables)
+        tf.function(model.train_step)((x, y))
+    else:
+        model.fit(x, y, verbose=0)
+"""
+
+
+def test_each_run_is_explained_by_its_own_step(tmp_path):
+    assert probe_run(tmp_path, "--explain", script(tmp_path, SWEEP)).returncode == 0
+    first, healthy, last = (run._saved_findings() for run in probe.runs(tmp_path / "logs"))
+    assert "/first," in first[0].where
+    assert "/last," in last[0].where
+    assert not healthy
+
+
 def test_deepxde_is_healthy_at_655(tmp_path):
     assert probe_run(tmp_path, "--explain", DEEPXDE, 655).returncode == 0
     run = probe.load(tmp_path / "logs")
