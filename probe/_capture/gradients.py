@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from probe._data.formats import checked_scale
+from probe._internals.variables import variable_path
 from probe._tensors import dense_values, is_tensorflow_value
 
 
@@ -48,7 +49,7 @@ def _pair_with_variables(
 ) -> list[tuple[str, Any]]:
     if variables is None:
         return [(str(index), gradient) for index, gradient in enumerate(gradients)]
-    names = [_path(variable) for variable in variables]
+    names = [variable_path(variable) for variable in variables]
     advice = "pass variables=, or a dict of name to gradient"
     if len(gradients) != len(names):
         extra = f" (none for {names[len(gradients)]})" if len(names) > len(gradients) else ""
@@ -64,11 +65,6 @@ def _pair_with_variables(
                 f"{variable.shape}, so the list does not match {owner}; {advice}"
             )
     return list(zip(names, gradients, strict=True))
-
-
-def _path(variable: Any) -> str:
-    name = getattr(variable, "path", None) or getattr(variable, "name", None)
-    return (name or "tensor").removesuffix(":0")
 
 
 def _distinct(names: list[str]) -> list[str]:

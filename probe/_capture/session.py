@@ -106,21 +106,22 @@ class Session:
             return self.recorder.channels[channel].history()
 
     def errors(self, *, wait: bool = False) -> Findings:
-        """The errors seen so far. Call it on the training thread.
-
-        It waits for a review after 1, 2, 4, ... launches, so that a fast run cannot finish first.
-        """
-        if wait or self._launches >= self._next_review:
-            self._next_review = 2 * self._launches or 1
-            self.recorder.pacer.drain()
-            self._review(everything=True)
+        """The errors seen so far. Call it on the training thread."""
+        self._catch_up(wait=wait)
         return Findings(e for monitor in self._monitors for e in list(monitor.errors.values()))
 
     def harms(self, *, wait: bool = False) -> set[tuple[int, str]]:
         """The channel and the kind of each of `errors`."""
-        self.errors(wait=wait)
+        self._catch_up(wait=wait)
         monitors = enumerate(self._monitors)
         return {(channel, kind) for channel, monitor in monitors for kind in list(monitor.errors)}
+
+    def _catch_up(self, *, wait: bool) -> None:
+        """Waits for a review after 1, 2, 4, ... launches, so that a fast run cannot end first."""
+        if wait or self._launches >= self._next_review:
+            self._next_review = 2 * self._launches or 1
+            self.recorder.pacer.drain()
+            self._review(everything=True)
 
     def _before_launch(self) -> None:
         if self._raises and self.is_open and (errors := self.errors()):

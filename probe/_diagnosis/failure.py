@@ -56,6 +56,14 @@ def find_failure(run: Run) -> Failure | None:
     return min(filter(None, found), key=lambda failure: failure.onset, default=None)
 
 
+def sound_steps(run: Run, failure: Failure | None) -> np.ndarray:
+    """Steps with finite gradients, before any failure. What follows one is its doing."""
+    sound = ~run._nonfinite_gradient
+    if failure:
+        sound[failure.onset :] = False
+    return sound
+
+
 def lone_overflows(run: Run) -> np.ndarray:
     """For each step, the one replica whose gradients alone were non-finite, or -1."""
     marks = run._nonfinite_by_replica

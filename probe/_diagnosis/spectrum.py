@@ -9,7 +9,7 @@ import numpy as np
 
 from probe._data.stats import History
 from probe._diagnosis import names
-from probe._diagnosis.failure import find_failure
+from probe._diagnosis.failure import find_failure, sound_steps
 from probe._diagnosis.reading import scale_exponents, sums, usable_scale
 
 if TYPE_CHECKING:
@@ -31,9 +31,7 @@ class Spectra:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.failure = find_failure(run)
-        self.sound = ~run._nonfinite_gradient
-        if self.failure:
-            self.sound[self.failure.onset :] = False
+        self.sound = sound_steps(run, self.failure)
         self.scale = usable_scale(run)
         self.tensors: list[Spectrum] = []
         self._exponents = scale_exponents(run)

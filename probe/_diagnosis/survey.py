@@ -11,7 +11,7 @@ import numpy as np
 from probe._data.formats import TARGETS, Format
 from probe._data.stats import History
 from probe._diagnosis import names
-from probe._diagnosis.failure import find_failure
+from probe._diagnosis.failure import find_failure, sound_steps
 from probe._diagnosis.reading import usable_scale
 from probe._diagnosis.trend import Climb, find_climb
 
@@ -73,10 +73,7 @@ class Survey:
         """True if the model does not compute in `format`."""
         self.scale = usable_scale(run)
         self.failure = find_failure(run)
-        self.sound = ~run._nonfinite_gradient
-        """Steps with finite gradients, before any failure. What follows one is its doing."""
-        if self.failure:
-            self.sound[self.failure.onset :] = False
+        self.sound = sound_steps(run, self.failure)
         self.tensors: list[Tensor] = []
         self.pools = {role: Pool(len(run.steps)) for role in _STARVED_QUANTA}
 

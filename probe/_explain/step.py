@@ -11,7 +11,7 @@ import tensorflow as tf
 from probe._explain.capture import Trace
 from probe._explain.program import Node, Program, Value, downstream, source, upstream
 from probe._internals import keras_parts, tracing
-from probe._internals.variables import handles_of, variable_dtype
+from probe._internals.variables import handles_of, variable_dtype, variable_path
 
 
 @dataclass(eq=False)
@@ -128,7 +128,7 @@ class Step:
             indices = self.program.value(gradient.indices) if is_sparse else None
             variable = self.variable(live)
             if variable is None and gradient is None:
-                variable = Variable(_name_of(live), _unused(), None, True, "")
+                variable = Variable(variable_path(live), _unused(), None, True, "")
             if variable and (gradient is None or (values and values.dtype.is_floating)):
                 gradients.append(Gradient(variable, values, indices))
         return gradients
@@ -164,10 +164,6 @@ def _unused() -> Value:
     return Value(Node(None, "Placeholder", tracing.Origin(), -1, []), tf.resource, None)
 
 
-def _name_of(variable: Any) -> str:
-    return str(getattr(variable, "path", variable.name)).removesuffix(":0")
-
-
 def _find_variables(trace: Trace, inputs: dict[Value, Any]) -> dict[int, Variable]:
     notes = trace.notes
     known = [(live, "") for live in trace.function.graph.variables]
@@ -189,7 +185,7 @@ def _find_variables(trace: Trace, inputs: dict[Value, Any]) -> dict[int, Variabl
         if dtype is None:
             continue
         live, owner = described.get(id(handle), (None, ""))
-        name = "a variable" if live is None else _name_of(live)
+        name = "a variable" if live is None else variable_path(live)
         try:
             start = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
         except tf.errors.OpError:

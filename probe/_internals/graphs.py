@@ -59,9 +59,9 @@ def tape_is_recording() -> bool:
     return record.could_possibly_record()
 
 
-def hidden_variable(initial: tf.Tensor, shape: tf.TensorShape | None = None) -> tf.Tensor:
+def hidden_variable(initial: tf.Tensor) -> tf.Tensor:
     """The handle of a variable that no strategy, tape or checkpoint knows about."""
-    return resource_variable_ops.ResourceVariable(initial, trainable=False, shape=shape).handle
+    return resource_variable_ops.ResourceVariable(initial, trainable=False).handle
 
 
 def captured(handle: tf.Tensor) -> tf.Tensor:

@@ -21,7 +21,7 @@ from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.framework import ops
 
 from probe._internals.functions import conform, is_compiled, python_body
-from probe._internals.graphs import NAME_SCOPE
+from probe._internals.graphs import NAME_SCOPE, current_graph, unconverted
 from probe._internals.keras_parts import (
     is_keras_2,
     loaded_packages,
@@ -129,7 +129,7 @@ class Recorder:
             self._current.origin = before
 
     def _is_tracing_step(self) -> bool:
-        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        graph = current_graph()
         while graph is not None and graph is not self._graph:
             graph = getattr(graph, "outer_graph", None)
         return graph is not None
@@ -141,13 +141,13 @@ class Recorder:
             return
         original: Any = found.fget if isinstance(found, property) else found
 
+        @unconverted
         @functools.wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
             if self._is_tracing_step():
                 return handler(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        hooked.autograph_info__ = None  # type: ignore[attr-defined]  # AutoGraph leaves it alone
         own = vars(owner).get(name, _ABSENT)
         setattr(owner, name, found.getter(hooked) if isinstance(found, property) else hooked)
         if own is _ABSENT:

@@ -1,4 +1,4 @@
-"""The resource handles behind variables."""
+"""Variables' names, and the resource handles behind them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,11 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from probe._internals.functions import run_op
+
+
+def variable_path(variable: Any) -> str:
+    name = getattr(variable, "path", None) or getattr(variable, "name", None)
+    return (name or "tensor").removesuffix(":0")
 
 
 def handles_of(variable: Any) -> list[Any]:

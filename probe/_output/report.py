@@ -36,6 +36,6 @@ def make_report(run: Run, readers: Sequence[Callable[[str, History], None]] = ()
     for name, history in histories(run, "reading the run"):
         for reader in (survey.add, spectra.add, *readers):
             reader(name, history)
-        rows.append(total(run, name, history, history.histogram.sum(axis=0)))
+        rows.append(total(run, name, history))
     advice = advise(spectra, TARGETS[run.target])
     return Report(run, conclude(survey), advice, most_at_risk(rows), spectra)

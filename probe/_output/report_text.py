@@ -11,14 +11,13 @@ from probe._data.tables import PREDICTION_NOTE, share, sparkline
 from probe._data.text import display_width, printable, table
 from probe._diagnosis.advice import verdict
 from probe._output.report import Report
-from probe._output.risk import Totals
+from probe._output.risk import SHARES, Totals
 from probe._output.run_table import headline
 
 if TYPE_CHECKING:
     from probe._run import Run
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
-_SHARES = ("zeros", "subnormal", "underflow", "overflow")
 _NAME_WIDTH, _TEXT_WIDTH = 28, 100
 # Columns that a narrow terminal goes without, the first to go first.
 _SPARE = ("histogram", "values", "max |x|", "underflow", "overflow", "subnormal")
@@ -105,7 +104,7 @@ def _table(rows: list[Totals], target: str, width: int) -> str:
         "non-finite": column("inf/NaN at", ["-" if at is None else f"step {at:,}" for at in first]),
         **{
             field: column(field, [share(row.counts[field], row.counts["size"]) for row in rows])
-            for field in _SHARES
+            for field in SHARES
         },
         "max |x|": column("max |x|", [f"{row.max_abs:.3g}" for row in rows]),
         "histogram": column(

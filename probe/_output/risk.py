@@ -13,6 +13,9 @@ from probe._data.stats import History
 if TYPE_CHECKING:
     from probe._run import Run
 
+SHARES = ("zeros", "subnormal", "underflow", "overflow")
+"""The counts that tables show as shares."""
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -31,7 +34,7 @@ class Totals:
         return sum(self.counts[field] for field in fields) / max(self.counts["size"], 1)
 
 
-def total(run: Run, name: str, history: History, histogram: np.ndarray) -> Totals:
+def total(run: Run, name: str, history: History) -> Totals:
     spoilt = run.steps[history.nans + history.infs > 0]
     return Totals(
         name,
@@ -41,7 +44,7 @@ def total(run: Run, name: str, history: History, histogram: np.ndarray) -> Total
         float(history.max_abs.max(initial=0)),
         len(spoilt),
         int(spoilt[0]) if len(spoilt) else None,
-        histogram,
+        history.histogram.sum(axis=0),
     )
 
 

@@ -11,17 +11,16 @@ from probe._data.formats import TARGETS
 from probe._data.tables import PREDICTION_NOTE, share, sparkline
 from probe._data.text import printable, table
 from probe._diagnosis.names import counted
+from probe._output.risk import SHARES, total
 
 if TYPE_CHECKING:
     from probe._run import Run
-
-_SHARES = ("zeros", "subnormal", "underflow", "overflow")
 
 
 def describe_run(run: Run) -> str:
     if not len(run.steps):
         return headline(run)
-    header = ["tensor", "values", *_SHARES, "infs", "nans", "max |x|", f"under|{run.target}|over"]
+    header = ["tensor", "values", *SHARES, "infs", "nans", "max |x|", f"under|{run.target}|over"]
     rows = [header, *(_row(run, name) for name in run.names)]
     note = "Counts are over all steps. " + PREDICTION_NOTE.format(target=run.target)
     return "\n\n".join([headline(run), table(rows, "<>>>>>>>><"), textwrap.fill(note, 100)])
@@ -50,13 +49,13 @@ def _row(run: Run, name: str) -> list[str]:
     history = run[name]
     if not history.present.any():
         return [name, *["-"] * 8, "no gradient"]
-    total = history.size.sum()
+    row = total(run, name, history)
     return [
         name,
-        f"{history.size.max():,}",
-        *(share(getattr(history, field).sum(), total) for field in _SHARES),
-        f"{history.infs.sum():,}",
-        f"{history.nans.sum():,}",
-        f"{history.max_abs.max():.3g}",
-        sparkline(history.histogram.sum(axis=0), TARGETS[run.target]),
+        f"{row.values:,}",
+        *(share(row.counts[field], row.counts["size"]) for field in SHARES),
+        f"{row.counts['infs']:,}",
+        f"{row.counts['nans']:,}",
+        f"{row.max_abs:.3g}",
+        sparkline(row.histogram, TARGETS[run.target]),
     ]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probe._data.record import BINS
+from probe._data.record import BINS, COUNTS
 from probe._data.stats import History
 from probe._diagnosis import names
 from probe._diagnosis.reading import scale_exponents, sums, usable_scale
@@ -40,9 +39,6 @@ class Thinned:
         return Thinned(**{**totals, "max_abs": np.maximum(self.max_abs, other.max_abs)})
 
 
-_COUNTS = [field.name for field in dataclasses.fields(Thinned)][1:-1]
-
-
 class Columns:
     """A run's steps from index `first` to `stop`, in at most `limit` nearly equal stretches."""
 
@@ -69,7 +65,7 @@ class Columns:
         return ufunc.reduceat(values[self._span], self.starts)
 
     def empty(self) -> Thinned:
-        counts = {field: np.zeros(len(self), np.int64) for field in _COUNTS}
+        counts = {field: np.zeros(len(self), np.int64) for field in COUNTS}
         return Thinned(np.zeros((len(self), BINS), np.int64), **counts, max_abs=np.zeros(len(self)))
 
     def thin(self, name: str, history: History, *, scaled: bool = True) -> Thinned:
@@ -77,6 +73,6 @@ class Columns:
         peaks = history.max_abs[self._span] / (self._scale if divides else 1)
         return Thinned(
             sums(history.histogram[self._span], self.starts, self._exponents * divides),
-            **{field: self.reduce(np.add, getattr(history, field)) for field in _COUNTS},
+            **{field: self.reduce(np.add, getattr(history, field)) for field in COUNTS},
             max_abs=np.maximum.reduceat(peaks, self.starts),
         )
