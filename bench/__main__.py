@@ -11,7 +11,7 @@ from pathlib import Path
 from bench import kernel, results
 from bench.results import Row
 from probe._cli.quiet import import_tensorflow
-from probe._native import load_module
+from probe._core.native import load_module
 
 SECTIONS = ["kernel", "record", "steps", "scaling", "tracing", "long-run"]
 

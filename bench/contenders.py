@@ -16,10 +16,10 @@ import tensorflow as tf
 
 import probe
 from bench.models import Workload
-from probe._capture.routes import plain
-from probe._data.formats import limits
+from probe._core.formats import limits
 from probe._overhead.upkeep import Upkeep
-from probe._tensors import dense_values
+from probe._tf.routes import plain
+from probe._tf.tensors import dense_values
 
 BASE, CONTROL = "nothing", "nothing again"
 PROBE, ACTIVATIONS = "probe", "probe with activations"

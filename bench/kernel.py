@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from bench.results import Row
-from probe._data.formats import DTYPES, limits
-from probe._native import load_module
-from probe._overhead.paired import estimate, interleave, timed
+from probe._core.formats import DTYPES, limits
+from probe._core.native import load_module
+from probe._core.timing import estimate, interleave, timed
 from probe._scan.host import scan_on_host
 
 _VALUES = 1 << 24

@@ -12,7 +12,7 @@ import tensorflow as tf
 import probe
 from bench.record import recording
 from bench.results import Row, exactly
-from probe._overhead.paired import estimate, timed
+from probe._core.timing import estimate, timed
 
 _BLOCKS, _WIDTH, _KEPT_STEPS = 100, 64, 16
 

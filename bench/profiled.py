@@ -7,7 +7,7 @@ from pathlib import Path
 import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-from probe._internals.graphs import NAME_SCOPE
+from probe._tf.private.graphs import NAME_SCOPE
 
 
 def own_seconds(step: Callable[[], object]) -> float:

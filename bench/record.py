@@ -13,8 +13,8 @@ from bench import shapes
 from bench.contenders import full_health
 from bench.kernel import gradient_like
 from bench.results import Row
+from probe._core.timing import estimate, interleave
 from probe._overhead.measure import timed_on_device
-from probe._overhead.paired import estimate, interleave
 from probe._overhead.upkeep import Upkeep
 
 _PEERS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {

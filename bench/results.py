@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from probe._data.text import table
-from probe._overhead.paired import Estimate
+from probe._core.text import table
+from probe._core.timing import Estimate
 
 
 @dataclass(frozen=True)

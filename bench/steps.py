@@ -14,7 +14,7 @@ from bench import contenders as c
 from bench import models
 from bench.profiled import own_seconds
 from bench.results import Row
-from probe._overhead.paired import Estimate, estimate, interleave
+from probe._core.timing import Estimate, estimate, interleave
 
 _SLOW = [c.ENABLED_CHECK, c.DUMP, c.HISTOGRAM, c.PLAIN]
 _PROFILED_STEPS = 9

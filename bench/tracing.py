@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import probe
 from bench.results import Row
-from probe._overhead.paired import estimate, interleave, timed
+from probe._core.timing import estimate, interleave, timed
 
 
 def first_call(rounds: int) -> Iterator[Row]:

@@ -6,17 +6,17 @@ Importing it loads neither TensorFlow nor CuPy; the names that need them load on
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from probe._data.errors import NumericsError
-from probe._data.finding import Finding
-from probe._data.record import EXPONENTS
-from probe._data.stats import Stats
+from probe._core.record import EXPONENTS
+from probe._core.stats import Stats
+from probe._findings.errors import NumericsError
+from probe._findings.finding import Finding
 from probe._run import Run, load, runs
 from probe._scan import scan
 
 if TYPE_CHECKING:
+    from probe._analysis.compare import compare
     from probe._capture.callback import Callback
     from probe._capture.watcher import Probe
-    from probe._diagnosis.compare import compare
     from probe._explain import explain, explain_speed
     from probe._overhead.measure import overhead
 
@@ -41,7 +41,7 @@ __all__ = [
 _LAZY = {
     "Callback": "_capture.callback",
     "Probe": "_capture.watcher",
-    "compare": "_diagnosis.compare",
+    "compare": "_analysis.compare",
     "explain": "_explain",
     "explain_speed": "_explain",
     "overhead": "_overhead.measure",

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probe._data.finding import Finding, Findings
-from probe._data.formats import dtype_code
-from probe._data.stats import History, history_from_records, merge_histories
+from probe._core.formats import dtype_code
+from probe._core.stats import History, history_from_records, merge_histories
+from probe._findings.finding import Finding, Findings
 from probe._storage import chunks, folder
 from probe._storage.sources import SavedFile
 from probe._storage.stream import Stream, read_stream
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from probe._diagnosis.advice import ScaleAdvice
+    from probe._analysis.advice import ScaleAdvice
 
 
 class Run:
@@ -134,13 +134,13 @@ class Run:
 
     def findings(self) -> Findings:
         """What went wrong, where, and what to change; worst first."""
-        from probe._diagnosis.findings import find
+        from probe._analysis.findings import find
 
         return find(self)
 
     def advise_scale(self, *, target: str | None = None) -> ScaleAdvice:
         """The safe loss scales and the best, what each would lose, and which formats would fit."""
-        from probe._diagnosis.advice import advise_scale
+        from probe._analysis.advice import advise_scale
 
         return advise_scale(self, target)
 
@@ -156,7 +156,7 @@ class Run:
 
         `name` is a tensor's, or a glob such as "act/*". `scaled=False` divides the loss scale out.
         """
-        from probe._output.pictures import plot_histogram
+        from probe._report.pictures import plot_histogram
 
         return plot_histogram(self, name, step, scaled, ax)
 
@@ -164,35 +164,35 @@ class Run:
         self, name: str | None = None, *, scaled: bool = True, ax: Axes | None = None
     ) -> Figure:
         """Exponent against step, with the target's limits, the loss scale and skipped steps."""
-        from probe._output.pictures import plot_timeline
+        from probe._report.pictures import plot_timeline
 
         return plot_timeline(self, name, scaled, ax)
 
     def plot_layers(self, *, scaled: bool = True, ax: Axes | None = None) -> Figure:
         """Layer against step, which shows where trouble began."""
-        from probe._output.pictures import plot_layers
+        from probe._report.pictures import plot_layers
 
         return plot_layers(self, scaled, ax)
 
     def to_tensorboard(self, folder: str | os.PathLike[str]) -> None:
         """Write scalars, exponent histograms and findings as TensorBoard events."""
-        from probe._output.tensorboard import export
+        from probe._report.tensorboard import export
 
         export(self, Path(folder))
 
     def to_pandas(self, names: Sequence[str] | None = None) -> pandas.DataFrame:
         """A row for each step and tensor that has data, with everything but the histogram."""
-        from probe._output.frame import to_pandas
+        from probe._report.frame import to_pandas
 
         return to_pandas(self, names)
 
     def __str__(self) -> str:
-        from probe._output.run_table import describe_run
+        from probe._report.run_table import describe_run
 
         return describe_run(self)
 
     def __repr__(self) -> str:
-        from probe._output.run_table import extent
+        from probe._report.run_table import extent
 
         label = f" {self.label!r}" if self.label else ""
         return f"<Run{label}: {extent(self)}>"

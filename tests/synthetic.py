@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 import probe
-from probe._data import record
+from probe._core import record
+from probe._core.warn import WarnOnce
 from probe._storage import chunks, folder
 from probe._storage.writer import StreamWriter
-from probe._warn import WarnOnce
 
 
 def record_of(values, target="float16"):

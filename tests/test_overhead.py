@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import probe
 from probe._capture.recorder import Recorder
-from probe._overhead.paired import estimate, interleave
+from probe._core.timing import estimate, interleave
 from tests.capture.helpers import compiled, data, small_model, tape_step, weight_bytes
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from probe._data import formats, record
+from probe._core import formats, record
 
 
 def fill_record(xp: Any, bits: Any, dtype: np.dtype, limits: tuple[int, ...], out: Any) -> None:

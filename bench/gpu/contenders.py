@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from bench.gpu.array_statistics import fill_record
-from probe._data import formats, record
-from probe._native import load_module
+from probe._core import formats, record
+from probe._core.native import load_module
 
 LIMITS = formats.limits("float16")
 

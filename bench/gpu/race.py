@@ -11,7 +11,7 @@ import numpy as np
 
 from bench.gpu.contenders import Call, Contender
 from bench.gpu.workloads import Workload
-from probe._data import record
+from probe._core import record
 
 
 def race(

@@ -1,5 +1,5 @@
 // What a scan takes and what it gives. Compiled for the host, by nvcc and by NVRTC, which has no
-// standard library. probe/_data/record.py mirrors this layout.
+// standard library. probe/_core/record.py mirrors this layout.
 #pragma once
 
 #ifdef __CUDACC_RTC__

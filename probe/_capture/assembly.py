@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probe._capture import ring
-from probe._data import record
+from probe._core import record
 from probe._storage import chunks
 
 _HELD_ROWS = 1 << 14

@@ -11,7 +11,7 @@ from probe._capture.monitor import Monitor
 from probe._capture.pacer import Pacer
 
 if TYPE_CHECKING:
-    from probe._output.tensorboard import LiveEvents
+    from probe._report.tensorboard import LiveEvents
 
 _SECONDS_BETWEEN = 1.0
 
@@ -23,7 +23,7 @@ class Board:
         self._steps, self._updated_at = 0, time.monotonic()
 
     def update(self, pacer: Pacer, is_last: bool) -> None:
-        from probe._output.tensorboard import LiveEvents
+        from probe._report.tensorboard import LiveEvents
 
         is_due = is_last or time.monotonic() - self._updated_at >= _SECONDS_BETWEEN
         if is_due and self._channel.steps > self._steps:

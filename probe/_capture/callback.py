@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from probe._capture.catcher import Catcher
 from probe._capture.optimizers import OptimizerWatch
-from probe._capture.options import Activations, Folder, check_options
 from probe._capture.session import Session
-from probe._internals import keras_parts
+from probe._recording.options import Activations, Folder, check_options
 from probe._run import Run
+from probe._tf.private import keras_parts
 
 
 class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):

@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from probe._capture.optimizers import OptimizerWatch
 from probe._capture.session import Session
-from probe._data.finding import Finding, Findings
-from probe._warn import logger
+from probe._core.warn import logger
+from probe._findings.finding import Finding, Findings
 
 Method = Callable[..., Any]
 _Replay = tuple[Any, tuple[Any, ...]]  # what `explain` takes

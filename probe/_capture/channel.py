@@ -14,13 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 from probe._capture.assembly import Steps
-from probe._capture.options import Options
+from probe._core.warn import WarnOnce
+from probe._recording.options import Options
 from probe._run import Run
 from probe._storage import folder
 from probe._storage.chunks import NONFINITE_GRADIENT
 from probe._storage.stream import Stream
 from probe._storage.writer import SeriesKey, StreamWriter, warn_unwritable
-from probe._warn import WarnOnce
 
 _runs_begun: collections.Counter[Path] = collections.Counter()
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._data.formats import checked_scale
-from probe._internals.variables import variable_path
-from probe._tensors import dense_values, is_tensorflow_value
+from probe._core.formats import checked_scale
+from probe._tf.private.variables import variable_path
+from probe._tf.tensors import dense_values, is_tensorflow_value
 
 
 def name_gradients(

@@ -12,9 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._capture.options import Options
 from probe._capture.taps import Taps
-from probe._internals import keras_parts
+from probe._recording.options import Options
+from probe._tf.private import keras_parts
 
 
 @dataclass(eq=False)

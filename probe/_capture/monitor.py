@@ -7,8 +7,8 @@ import time
 
 from probe._capture.channel import Channel
 from probe._capture.pacer import Pacer
-from probe._data.finding import Finding
-from probe._warn import logger
+from probe._core.warn import logger
+from probe._findings.finding import Finding
 
 # A review waits for this many times as long as the last one took.
 _CALM_PAUSE, _ALARMED_PAUSE = 1000, 20

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from probe._capture.gradients import name_gradients
 from probe._capture.session import Session
-from probe._internals import graphs, keras_parts
+from probe._tf.private import graphs, keras_parts
 
 Method = Callable[..., Any]
 

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._capture import ring, routes
+from probe._capture import ring
 from probe._capture.assembly import Assembler
 from probe._capture.channel import Channel
-from probe._capture.options import Options
 from probe._capture.pacer import Launch, Pacer
-from probe._data import formats, record
-from probe._internals import graphs
+from probe._core import formats, record
+from probe._core.warn import WarnOnce
+from probe._recording.options import Options
 from probe._storage import chunks
 from probe._storage.writer import SeriesKey
-from probe._warn import WarnOnce
+from probe._tf import routes
+from probe._tf.private import graphs
 
 TapWriter = Callable[[Hashable, tf.Tensor, tf.Tensor | None], Any]
 """Takes a name, a tensor and whether to record it. Gives the op that does."""

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from probe._data import record
-from probe._internals import graphs
+from probe._core import record
+from probe._tf.private import graphs
 
 STEP, LOSS, LOSS_SCALE, FLAGS, GRADIENTS = range(5)
 

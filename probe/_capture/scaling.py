@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from probe._internals import graphs, keras_parts
-from probe._warn import WarnOnce
+from probe._core.warn import WarnOnce
+from probe._tf.private import graphs, keras_parts
 
 SCALING_METHODS = ("scale_loss", "get_scaled_loss")
 

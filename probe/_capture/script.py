@@ -6,8 +6,8 @@ from types import ModuleType
 
 from probe._capture.catcher import Catcher
 from probe._capture.optimizers import OptimizerWatch
-from probe._capture.options import Options
 from probe._capture.session import Session
+from probe._recording.options import Options
 from probe._run import Run
 
 

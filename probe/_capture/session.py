@@ -11,20 +11,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._capture import routes
 from probe._capture.board import Board
-from probe._capture.intercept import Interceptions
 from probe._capture.layers import LayerTaps
 from probe._capture.monitor import Monitor
-from probe._capture.options import Options
 from probe._capture.recorder import Recorder
 from probe._capture.scaling import SCALING_METHODS, Scalings
 from probe._capture.taps import Taps
-from probe._data.errors import NumericsError
-from probe._data.finding import Findings
-from probe._internals import keras_parts
-from probe._internals.graphs import NAME_SCOPE
+from probe._findings.errors import NumericsError
+from probe._findings.finding import Findings
+from probe._recording.options import Options
 from probe._run import Run
+from probe._tf import routes
+from probe._tf.patching import Patches
+from probe._tf.private import keras_parts
+from probe._tf.private.graphs import NAME_SCOPE
 
 _open: set[Session] = set()
 os.register_at_fork(after_in_child=_open.clear)
@@ -46,7 +46,7 @@ class Session:
         self.warn = self.recorder.warn
         self.taps = Taps(self.recorder)
         self.scalings = Scalings(self.warn)
-        self.interceptions = Interceptions()
+        self.interceptions = Patches()
         with contextlib.suppress(AttributeError, ValueError):  # a model that is not yet built
             self.recorder.expected_rows = _rows_per_step(model, options)
         self._layers = LayerTaps(self.taps, options, model)

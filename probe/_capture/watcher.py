@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from probe._capture.gradients import check_loss, check_loss_scale, name_gradients
-from probe._capture.options import Activations, Folder, check_options
 from probe._capture.session import Session
-from probe._internals import keras_parts
-from probe._internals.graphs import unconverted
+from probe._recording.options import Activations, Folder, check_options
 from probe._run import Run
-from probe._tensors import dense_values
+from probe._tf.private import keras_parts
+from probe._tf.private.graphs import unconverted
+from probe._tf.tensors import dense_values
 
 T = TypeVar("T")
 

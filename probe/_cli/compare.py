@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from probe._diagnosis.compare import compare
-from probe._output.report_json import to_json
+from probe._analysis.compare import compare
+from probe._report.report_json import to_json
 
 HELP = "show where two runs' gradients differ"
 

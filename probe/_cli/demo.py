@@ -9,9 +9,9 @@ import numpy as np
 
 import probe
 from probe._cli.quiet import import_tensorflow
-from probe._data.formats import TARGETS
-from probe._data.tables import share, sparkline
-from probe._data.text import table
+from probe._core.formats import TARGETS
+from probe._core.tables import share, sparkline
+from probe._core.text import table
 
 HELP = "train a small float16 model, with and without loss scaling, and show what probe sees"
 

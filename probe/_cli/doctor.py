@@ -7,8 +7,8 @@ import platform
 
 import probe
 from probe._cli.quiet import import_tensorflow
-from probe._data.text import table
-from probe._native import load_module
+from probe._core.native import load_module
+from probe._core.text import table
 from probe._scan.device import cuda_status
 
 HELP = "show which native paths are active here, and how to get the missing ones"
@@ -36,7 +36,7 @@ def _tensorflow_rows() -> list[list[str]]:
         tf = import_tensorflow()
     except ImportError as error:
         return [["TensorFlow", f"{error}. scan, load and report work without it"]]
-    from probe._capture import routes
+    from probe._tf import routes
 
     rows = [["TensorFlow", tf.__version__]]
     for kind in ("CPU", "GPU"):

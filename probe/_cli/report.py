@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from probe._data.finding import SEVERITIES
-from probe._diagnosis.names import counted
-from probe._output.report import Report, make_report
-from probe._output.report_json import report_fields, to_json
-from probe._output.report_text import report_text, wrap
+from probe._analysis.names import counted
+from probe._findings.finding import SEVERITIES
+from probe._report.report import Report, make_report
+from probe._report.report_json import report_fields, to_json
+from probe._report.report_text import report_text, wrap
 from probe._run import Run, load
 from probe._storage.folder import find_runs
 
@@ -61,11 +61,11 @@ def _make_and_write(run: Run, args: argparse.Namespace) -> Report:
     with contextlib.ExitStack() as stack:
         outputs: list[tuple[Path, Any]] = []
         if args.html:
-            from probe._output.page import Page
+            from probe._report.page import Page
 
             outputs.append((args.html, Page(run, args.html)))
         if args.tensorboard:
-            from probe._output.tensorboard import Export
+            from probe._report.tensorboard import Export
 
             export = stack.enter_context(contextlib.closing(Export(run, args.tensorboard)))
             outputs.append((args.tensorboard, export))

@@ -12,10 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from probe._capture.options import Options, check_options
-from probe._data.errors import NumericsError
-from probe._data.formats import TARGETS
-from probe._warn import WarnOnce
+from probe._core.formats import TARGETS
+from probe._core.warn import WarnOnce
+from probe._findings.errors import NumericsError
+from probe._recording.options import Options, check_options
 
 if TYPE_CHECKING:
     from probe._capture.script import ScriptWatch
@@ -81,7 +81,7 @@ class _Attachment:
         if os.getpid() != self._process:
             return
         with self._warn.on_failure("print the summary"):
-            from probe._output.report_text import summary
+            from probe._report.report_text import summary
 
             runs = self._watch.finish() if self._watch else []
             parts = [summary(run) for run in runs] or [

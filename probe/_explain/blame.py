@@ -5,11 +5,11 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from probe._data.finding import Finding, Severity
 from probe._explain.location import forward_of, op_name, source_line, where
 from probe._explain.program import Node
 from probe._explain.step import Step
 from probe._explain.suspects import KINDS, Damage
+from probe._findings.finding import Finding, Severity
 
 MAX_CULPRITS = 3
 _GUESSES = 2

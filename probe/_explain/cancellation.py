@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from probe._data.finding import Finding, Severity
 from probe._explain import harm
 from probe._explain.blame import find_culprits
 from probe._explain.harm import HARMFUL, Measures, Quantity
@@ -17,6 +16,7 @@ from probe._explain.kernels import cast, to_numpy
 from probe._explain.location import op_name, where
 from probe._explain.program import Node, Value, upstream
 from probe._explain.replay import Event, Replayer
+from probe._findings.finding import Finding, Severity
 
 _DIFFERENCES = {"Sub", "Add", "AddV2", "AddN", "BiasAdd", "SquaredDifference"}
 _MAGNIFIERS = {"Sin", "Cos", "Tan", "Log", "Log1p", "Acos", "FloorMod", "Exp", "Pow", "Softmax"}

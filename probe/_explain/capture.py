@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._internals import functions, keras_parts, tracing
+from probe._tf.private import functions, keras_parts, tracing
 
 
 @dataclass

@@ -6,11 +6,11 @@ import dataclasses
 
 import tensorflow as tf
 
-from probe._data.finding import Finding
 from probe._explain import harm
 from probe._explain.kernels import is_random
 from probe._explain.rebuild import NotRebuildableError, rebuild
 from probe._explain.replay import Outcome, Replayer
+from probe._findings.finding import Finding
 
 
 def soften_if_xla_hides(

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from probe._data.finding import Finding, Findings
 from probe._explain import harm, inaccuracy, loss_scale, non_finite, risks
 from probe._explain.capture import capture
 from probe._explain.compiled import soften_if_xla_hides
@@ -18,6 +17,7 @@ from probe._explain.progress import Progress
 from probe._explain.replay import Outcome, Replayer
 from probe._explain.scaling_misuse import check_scaling
 from probe._explain.step import Step
+from probe._findings.finding import Finding, Findings
 
 
 def explain(step: Any, *batch: Any, progress: bool | None = None) -> Findings:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from probe._data.finding import Finding, Severity
 from probe._explain import harm
 from probe._explain.blame import accuse, find_culprits
 from probe._explain.cancellation import explain_cancellation
@@ -17,6 +16,7 @@ from probe._explain.program import Node, source, upstream
 from probe._explain.replay import Outcome, Replayer
 from probe._explain.step import Step, Variable
 from probe._explain.suspects import Damage, inspect
+from probe._findings.finding import Finding, Severity
 
 # Rounding alone does these, so the noise that rounding gives is no excuse for them.
 _MANTISSA_KINDS = ("integers-merged", "constant-lost")

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from probe._explain.program import HALVES, Node
-from probe._internals.functions import run_op
-from probe._internals.variables import scratch_variable
+from probe._tf.private.functions import run_op
+from probe._tf.private.variables import scratch_variable
 
 VARIABLE_READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 PYTHON_CALLS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}

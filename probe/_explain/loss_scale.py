@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from probe._data.finding import Finding
 from probe._explain import harm
 from probe._explain.kernels import to_numpy
 from probe._explain.location import source_line
 from probe._explain.program import Value, upstream
 from probe._explain.replay import Outcome, Replayer
 from probe._explain.step import Factor, Objective, Step, Variable
+from probe._findings.finding import Finding
 
 # A smaller factor is taken for a loss weight.
 SMALLEST_HAND_SCALE = 100.0

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from probe._data.finding import Finding
 from probe._explain.kernels import to_numpy
 from probe._explain.location import where
 from probe._explain.program import HALVES, Node, Value, constant_of, downstream, source, upstream
 from probe._explain.replay import Outcome
 from probe._explain.step import Step
+from probe._findings.finding import Finding
 
 _ELEMENTWISE = {"Sub", "AddV2", "Add", "Mul", "RealDiv", "SquaredDifference", "DivNoNan"}
 _NEW_AXIS = {"ExpandDims", "StridedSlice", "Reshape"}

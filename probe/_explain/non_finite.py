@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._data.finding import Finding
 from probe._explain import harm
 from probe._explain.blame import accuse, find_culprits
 from probe._explain.kernels import to_numpy
@@ -18,6 +17,7 @@ from probe._explain.replay import Outcome, Replayer
 from probe._explain.step import Step
 from probe._explain.suspects import inspect
 from probe._explain.taint import Taint, Tracker
+from probe._findings.finding import Finding
 
 _FLOOR = "add a small constant to its argument, or clamp it away from 0."
 _DIVISION = "add a small constant to the divisor, or use tf.math.divide_no_nan."

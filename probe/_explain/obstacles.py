@@ -9,11 +9,11 @@ import traceback
 
 import tensorflow as tf
 
-from probe._data.finding import Finding
 from probe._explain.capture import Trace
 from probe._explain.location import user_line, where
 from probe._explain.replay import Missing, Outcome
 from probe._explain.step import Step
+from probe._findings.finding import Finding
 
 _KERAS_PREAMBLE = "Exception encountered when calling"
 _LONGEST_CAUSE = 200

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from probe._explain.capture import Trace
-from probe._internals import functions, graphs, tracing
+from probe._tf.private import functions, graphs, tracing
 
 HALVES = (tf.float16, tf.bfloat16)
 CONDS = {"If", "StatelessIf"}

@@ -13,7 +13,7 @@ from probe._explain.kernels import PYTHON_CALLS, cast, widened
 from probe._explain.program import HALVES, Node, Value, downstream
 from probe._explain.replay import SIDE_EFFECTS, TABLE_READERS, Replayer
 from probe._explain.step import Step
-from probe._internals import functions
+from probe._tf.private import functions
 
 _HALF_ENUMS = [dtype.as_datatype_enum for dtype in HALVES]
 _FLOAT32_ENUM = tf.float32.as_datatype_enum

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from probe._data.finding import Finding
-from probe._data.formats import TARGETS
+from probe._core.formats import TARGETS
 from probe._explain import harm
 from probe._explain.blame import accuse
 from probe._explain.kernels import to_numpy
@@ -15,6 +14,7 @@ from probe._explain.program import HALVES, Node, constant_of, source, upstream
 from probe._explain.replay import Event, Outcome
 from probe._explain.step import Step
 from probe._explain.suspects import is_constant, lost_constant
+from probe._findings.finding import Finding
 
 _MAX_CONSTANTS = 3
 _FLOAT16_MAX = TARGETS["float16"].max

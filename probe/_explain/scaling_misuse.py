@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probe._data.finding import Finding, Severity
 from probe._explain import harm
 from probe._explain.loss_scale import SMALLEST_HAND_SCALE, place, scale_factors
 from probe._explain.program import Value, downstream, upstream
 from probe._explain.replay import Outcome, Replayer
 from probe._explain.step import Gradient, Objective, Step
-from probe._internals.keras_parts import Scaler
+from probe._findings.finding import Finding, Severity
+from probe._tf.private.keras_parts import Scaler
 
 _CLIPPING = {"Minimum", "Maximum", "ClipByValue", "L2Loss", "Sqrt", "Rsqrt", "EuclideanNorm"}
 _PROBE_RATIO = 4.0

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._data.finding import Finding, Findings
 from probe._explain.capture import capture
 from probe._explain.location import where
 from probe._explain.obstacles import check_traced, untraceable
@@ -19,6 +18,7 @@ from probe._explain.rebuild import NotRebuildableError, rebuild
 from probe._explain.replay import Replayer
 from probe._explain.step import Step
 from probe._explain.tensor_cores import device_obstacles, graph_obstacles
+from probe._findings.finding import Finding, Findings
 
 WORTHWHILE_SPEEDUP = 1.1
 _WARM_UPS, _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 2, 3, 50, 2.0

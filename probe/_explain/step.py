@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from probe._explain.capture import Trace
 from probe._explain.program import Node, Program, Value, downstream, source, upstream
-from probe._internals import keras_parts, tracing
-from probe._internals.variables import handles_of, variable_dtype, variable_path
+from probe._tf.private import keras_parts, tracing
+from probe._tf.private.variables import handles_of, variable_dtype, variable_path
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from probe._data.formats import TARGETS, Format
+from probe._core.formats import TARGETS, Format
 from probe._explain.harm import HARMFUL, percent, relative_error
 from probe._explain.kernels import Precision, is_repeatable, to_numpy
 from probe._explain.location import forward_of

@@ -10,10 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._data.finding import Finding, Severity
 from probe._explain.location import where
 from probe._explain.program import HALVES, Node, source
 from probe._explain.step import Step
+from probe._findings.finding import Finding, Severity
 
 ALIGNMENT = 8
 _FIRST_CAPABILITY = {"float16": (7, 0), "bfloat16": (8, 0)}

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._capture.options import Activations, check_options
-from probe._data.formats import checked_scale
-from probe._overhead.paired import Estimate, estimate, interleave, timed
+from probe._core.formats import checked_scale
+from probe._core.timing import Estimate, estimate, interleave, timed
 from probe._overhead.upkeep import Upkeep
 from probe._overhead.variants import WATCHED, Variants
+from probe._recording.options import Activations, check_options
 
 _WARM_UP_STEPS, _MIN_ROUNDS = 3, 10
 

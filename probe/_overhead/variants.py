@@ -9,12 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._capture.intercept import Interceptions
 from probe._capture.optimizers import OptimizerWatch
-from probe._capture.options import Options
 from probe._capture.session import Session
 from probe._capture.taps import Taps
-from probe._internals import graphs, keras_parts
+from probe._recording.options import Options
+from probe._tf.patching import Patches
+from probe._tf.private import graphs, keras_parts
 
 Method = Callable[..., Any]
 WATCHED = "watched"
@@ -30,7 +30,7 @@ class Variants:
         self._optimizers: OptimizerWatch | None = None
         self._variant = ""
         self._traces: dict[tuple[str, Any], Any] = {}
-        self._interceptions = Interceptions()
+        self._interceptions = Patches()
         self._interceptions.add(type(tf.function(lambda: None)), "__call__", self._call)
         self._interceptions.add(Session, "record", self._record)
         self._interceptions.add(Taps, "tap", self._tap)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from probe._data import formats
-from probe._data.stats import Stats, stats_from_records
+from probe._core import formats
+from probe._core.stats import Stats, stats_from_records
 from probe._scan.device import is_on_device, scan_on_device
 from probe._scan.host import scan_on_host, stored_values
 

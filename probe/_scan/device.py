@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probe._native import REBUILD, load_module
+from probe._core.native import REBUILD, load_module
 from probe._scan.device_view import is_on_device, view_of
 
 __all__ = ["cuda_status", "is_on_device", "scan_on_device"]

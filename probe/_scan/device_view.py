@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probe._data.formats import DTYPES, dtype_code
+from probe._core.formats import DTYPES, dtype_code
 from probe._scan.capsule import CUDA_DEVICE_TYPES, is_capsule, tensor_in
 
 # Both protocols' number for CUDA's legacy default stream, on which probe.scan runs.

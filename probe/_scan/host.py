@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from probe._data.formats import DTYPES, dtype_code
-from probe._native import load_module
+from probe._core.formats import DTYPES, dtype_code
+from probe._core.native import load_module
 from probe._scan.host_dlpack import from_dlpack
 
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
@@ -19,7 +19,7 @@ def stored_values(x: Any, label: str) -> Any:
     """The dense tensor inside a TensorFlow or Keras container; anything else as it is."""
     if isinstance(x, np.ndarray) or "tensorflow" not in sys.modules:
         return x
-    from probe._tensors import dense_values, is_tensorflow_value
+    from probe._tf.tensors import dense_values, is_tensorflow_value
 
     if not is_tensorflow_value(x):
         return x

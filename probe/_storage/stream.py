@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from probe._data import record
-from probe._native import load_module
+from probe._core import record
+from probe._core.native import load_module
+from probe._core.warn import warn
 from probe._storage import chunks
 from probe._storage.chunks import Chunk
 from probe._storage.sources import Read, SavedFile, Source
-from probe._warn import warn
 
 # A crash spoils the end of a file, so that much is checked whole. Segments are checked when read.
 _CHECKED_TAIL_BYTES = 4 << 20

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from probe._native import load_module
+from probe._core.native import load_module
+from probe._core.warn import WarnOnce
 from probe._storage import chunks
 from probe._storage.sources import GrowingFile, Memory
 from probe._storage.stream import Stream, read_stream
-from probe._warn import WarnOnce
 
 _CHUNK_SECONDS = 0.9  # just under the longest wait between drains
 _CHUNK_ROWS = 100_000

@@ -7,11 +7,11 @@ import pytest
 import tensorflow as tf
 
 import probe
-from probe._capture import routes
-from probe._capture.routes import plain
-from probe._data.formats import DTYPES, limits
-from probe._data.stats import stats_from_records
-from probe._warn import WarnOnce
+from probe._core.formats import DTYPES, limits
+from probe._core.stats import stats_from_records
+from probe._core.warn import WarnOnce
+from probe._tf import routes
+from probe._tf.routes import plain
 from tests import reference
 from tests.capture.helpers import MODES, compiled
 

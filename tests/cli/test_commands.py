@@ -2,8 +2,8 @@ import re
 
 import probe
 from probe._cli.main import main
-from probe._data.tables import share
-from probe._native import load_module
+from probe._core.native import load_module
+from probe._core.tables import share
 from tests.processes import python
 
 

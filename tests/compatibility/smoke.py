@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import probe
-from probe._capture import routes
+from probe._tf import routes
 
 warnings.filterwarnings("error", "probe: could not")
 X = np.random.default_rng(0).standard_normal((16, 4), np.float32)

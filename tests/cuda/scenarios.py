@@ -10,9 +10,9 @@ import pytest
 
 import probe
 from bench import shapes
-from probe._data import formats, record
-from probe._data.stats import stats_from_records
-from probe._native import load_module
+from probe._core import formats, record
+from probe._core.native import load_module
+from probe._core.stats import stats_from_records
 from probe._scan.device import cuda_status
 from tests.cuda import checks
 from tests.cuda.emulated_gpu import DlpackArray, EmulatedGpu, InterfaceArray

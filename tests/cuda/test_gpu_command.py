@@ -16,8 +16,8 @@ from bench.gpu.contenders import Contender, Library
 from bench.gpu.race import race
 from bench.gpu.stages import Runner
 from bench.gpu.workloads import DTYPES, KINDS, SIZES, make_workload
-from probe._data import formats, record
-from probe._data.stats import stats_from_records
+from probe._core import formats, record
+from probe._core.stats import stats_from_records
 from tests import reference
 from tests.cuda.tools import ROOT, require, run
 

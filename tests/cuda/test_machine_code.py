@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from probe._native import library_path
+from probe._core.native import library_path
 from tests.cuda.tools import cuda_module_path, find_program, require, run
 
 BEFORE_BLACKWELL = {75, 80, 86, 89, 90}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import probe
-from probe._data.formats import DTYPES
+from probe._core.formats import DTYPES
 from probe._scan import device
 from probe._scan.device_view import view_of
 from tests.cuda import checks

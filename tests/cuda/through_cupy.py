@@ -9,9 +9,9 @@ import cupy
 import numpy as np
 
 import probe
-from probe._data import formats, record
-from probe._data.stats import stats_from_records
-from probe._native import load_module
+from probe._core import formats, record
+from probe._core.native import load_module
+from probe._core.stats import stats_from_records
 from tests import reference
 from tests.cuda import checks
 

@@ -6,9 +6,9 @@ import sys
 import jax
 import numpy as np
 
-from probe._data import formats, record
-from probe._data.stats import stats_from_records
-from probe._native import library_path
+from probe._core import formats, record
+from probe._core.native import library_path
+from probe._core.stats import stats_from_records
 from tests import reference
 from tests.cuda import checks
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from probe._native import library_path
+from probe._core.native import library_path
 
 ROOT = Path(__file__).resolve().parents[2]
 

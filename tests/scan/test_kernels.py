@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from probe._data.formats import limits
-from probe._data.stats import stats_from_records
-from probe._native import load_module
+from probe._core.formats import limits
+from probe._core.native import load_module
+from probe._core.stats import stats_from_records
 from probe._scan.host import scan_on_host
 from tests import reference
 

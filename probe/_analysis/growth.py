@@ -1,0 +1,65 @@
+"""Findings about values that are, or are becoming, too large."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from probe._analysis import names
+from probe._analysis.names import counted, number
+from probe._analysis.survey import Survey, Tensor
+from probe._analysis.trend import Climb
+from probe._findings.finding import Finding
+
+
+def growth(survey: Survey) -> Iterator[Finding]:
+    if survey.failure:
+        return
+    climbing = [(t, t.climb) for t in survey.tensors if t.climb and _stands_out(survey, t, t.climb)]
+    if climbing:
+        # Growing activations make gradients grow, not the other way round.
+        tensor, climb = max(climbing, key=lambda c: (not names.is_scaled(c[0].name), c[1].high))
+        yield _climbing(survey, tensor, climb, len(climbing) - 1)
+    elif survey.is_prediction:
+        yield from _past_the_target(survey)
+
+
+def _stands_out(survey: Survey, tensor: Tensor, climb: Climb) -> bool:
+    """Behind a head that starts at zero, gradients climb only to where the head's already are."""
+    if not names.is_scaled(tensor.name) or survey.is_scale_dynamic:
+        return True
+    largest = survey.pools[names.role(tensor.name)].max_abs
+    return bool(climb.high > largest[: climb.start + 1].max())
+
+
+def _climbing(survey: Survey, tensor: Tensor, climb: Climb, others: int) -> Finding:
+    limit, start, stop = survey.format, survey.step(climb.start), survey.step(climb.stop)
+    unscaled = "unscaled " * (names.is_scaled(tensor.name) and survey.is_scale_dynamic)
+    message = (
+        f"{tensor.name} is climbing toward overflow: its largest {unscaled}value rose from "
+        f"{number(climb.low)} at step {start:,} to {number(climb.high)} at step {stop:,}, and "
+        f"{limit.name} ends at {number(limit.max)}."
+    )
+    room = Climb(0, 0, climb.high, limit.max).bits
+    arrival = stop + round(room / climb.bits * (stop - start))
+    if arrival > survey.step(-1):
+        message += f" At this rate it is predicted to get there near step {arrival:,}."
+    if others:
+        message += f" The same goes for {counted(others, 'other tensor')}."
+    if names.is_scaled(tensor.name):
+        fix = "lower the learning rate, or the loss scale if it is fixed."
+    else:
+        fix = "normalise that layer's input, add weight decay, or run it in float32 or bfloat16."
+    return Finding("warning", "near-overflow", names.place(tensor.name), message, fix, start)
+
+
+def _past_the_target(survey: Survey) -> Iterator[Finding]:
+    limit = survey.format
+    beyond = [t for t in survey.tensors if t.peak > limit.max]
+    if beyond and (survey.scale == 1).all():
+        worst = max(beyond, key=lambda tensor: tensor.peak)
+        message = (
+            f"A cast to {limit.name}, which ends at {number(limit.max)}, is predicted to overflow "
+            f"in {counted(len(beyond), 'tensor')}. {worst.name} reaches {number(worst.peak)}."
+        )
+        fix = "keep those in a wider format; run.advise_scale() shows which formats would fit."
+        yield Finding("note", "predicted-overflow", names.place(worst.name), message, fix)

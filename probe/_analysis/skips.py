@@ -1,0 +1,84 @@
+"""Findings about a loss scaler that copes, but works harder than it should."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from probe._analysis.failure import bad_losses, lone_overflows
+from probe._analysis.names import counted, number
+from probe._analysis.non_finite import EXPLAIN
+from probe._analysis.origin import nonfinite_origin
+from probe._analysis.survey import Survey
+from probe._findings.finding import Finding
+
+_FALL = 2**8
+_MANY_SKIPS, _WASTEFUL_SHARE, _HARMFUL_SHARE = 8, 0.05, 0.75
+_LONE_OVERFLOWS = 8
+
+
+def skips(survey: Survey) -> Iterator[Finding]:
+    bad = survey.run._nonfinite_gradient
+    if survey.failure or not bad.any() or bad_losses(survey.run)[bad].all():
+        return
+    if finding := _frequent(survey) or _falling(survey) or _one_replica(survey):
+        yield finding
+
+
+def _where(survey: Survey, index: int) -> str:
+    origin = nonfinite_origin(survey, index)
+    return origin.where if origin else "the loss scaler"
+
+
+def _falling(survey: Survey) -> Finding | None:
+    bad, scale = survey.run._nonfinite_gradient, survey.scale
+    # A scaler may start far too high, so a fall counts from a scale that has worked, if any has.
+    worked = scale if bad.all() else np.where(bad, 0, scale)
+    top = int(np.argmax(worked))
+    if worked[top] < _FALL * scale[-1] or scale[-1] > _FALL:
+        return None
+    first = top + int(np.argmax(bad[top:]))
+    message = (
+        f"The loss scale is collapsing: it fell from {number(scale[top])} at step "
+        f"{survey.step(top):,} to {number(scale[-1])}, as gradients kept going non-finite."
+    )
+    fix = f"lower the learning rate if the gradients are growing. {EXPLAIN}"
+    where = _where(survey, int(np.flatnonzero(bad)[-1]))
+    return Finding("warning", "loss-scale-falling", where, message, fix, survey.step(first))
+
+
+def _frequent(survey: Survey) -> Finding | None:
+    bad, scale = survey.run._nonfinite_gradient, survey.scale
+    settled = int(np.argmin(bad))
+    skipped = settled + np.flatnonzero(bad[settled:])
+    share = len(skipped) / (len(bad) - settled)
+    # The skips that bring a scale down for good are how a scaler finds its level.
+    spent = max(np.log2(scale[settled] / scale[-1]), 0)
+    if bad.all() or len(skipped) - spent < _MANY_SKIPS or share < _WASTEFUL_SHARE:
+        return None
+    message = (
+        f"Gradients were non-finite in {len(skipped):,} of {counted(len(bad) - settled, 'step')} "
+        f"({share:.0%}), and those steps are lost. A settled loss scaler skips one in 2,000."
+    )
+    fix = "let the scale grow less often (dynamic_growth_steps), or lower it if it is fixed."
+    is_harmful = share >= _HARMFUL_SHARE and len(skipped) - spent >= 4 * _MANY_SKIPS
+    return Finding(
+        "error" if is_harmful else "warning",
+        "skipped-steps",
+        _where(survey, skipped[0]),
+        message,
+        fix,
+        survey.step(skipped[0]),
+    )
+
+
+def _one_replica(survey: Survey) -> Finding | None:
+    bad = np.flatnonzero(survey.run._nonfinite_gradient)
+    lone = lone_overflows(survey.run)[bad]
+    if len(bad) < _LONE_OVERFLOWS or lone[0] < 0 or (lone != lone[0]).any():
+        return None
+    message = f"All {len(bad):,} overflows were on replica {lone[0]} only."
+    fix = "check that replica's share of the data, and its device."
+    where = f"{_where(survey, bad[0])}, replica {lone[0]}"
+    return Finding("warning", "replica-overflow", where, message, fix, survey.step(bad[0]))

@@ -1,0 +1,144 @@
+"""Everything the rules need, gathered in one pass over a run's tensors."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from probe._analysis import names
+from probe._analysis.failure import find_failure, sound_steps
+from probe._analysis.reading import usable_scale
+from probe._analysis.trend import Climb, find_climb
+from probe._core.formats import TARGETS, Format
+from probe._core.stats import History
+
+if TYPE_CHECKING:
+    from probe._run import Run
+
+RECENT_STEPS = 64
+# A tensor is starved if its largest value is under this many of the format's smallest steps.
+_STARVED_QUANTA = {names.GRADIENT: 32, names.ACTIVATION_GRADIENT: 8}
+
+
+class Marks:
+    """A bit for each step; nothing at all is kept if none is set."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        self.count = int(np.count_nonzero(mask))
+        self.first = int(np.argmax(mask)) if self.count else None
+        self._bits = np.packbits(mask) if self.count else None
+
+    def __getitem__(self, index: int) -> bool:
+        return self._bits is not None and bool(self._bits[index >> 3] >> (7 - (index & 7)) & 1)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    present: Marks
+    nans: Marks
+    infs: Marks
+    zero: Marks
+    has_harmless_infs: bool
+    """It holds an inf at a step whose gradients are finite, as a mask does."""
+    peak: float
+    recent: np.ndarray
+    """The unscaled largest magnitude at the last steps with finite gradients."""
+    climb: Climb | None
+
+    def is_nonfinite(self, index: int) -> bool:
+        return self.nans[index] or (self.infs[index] and not self.has_harmless_infs)
+
+
+class Pool:
+    """For each step, a summary of all tensors of one role."""
+
+    def __init__(self, steps: int) -> None:
+        self.tensors, self.nonzero, self.judged = np.zeros((3, steps), np.int32)
+        self.piled, self.starved = np.zeros((2, steps), np.int32)
+        """Of the `judged`: those that are mostly subnormal, and those with only a few bits left."""
+        self.max_abs = np.zeros(steps)
+        self.values, self.small = np.zeros((2, steps), np.int64)
+        """How many values are finite and non-zero, and how many of those are not normal."""
+
+
+class Survey:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.format = _format_at_risk(run)
+        self.is_prediction = run._compute_dtype != self.format.name
+        """True if the model does not compute in `format`."""
+        self.scale = usable_scale(run)
+        self.failure = find_failure(run)
+        self.sound = sound_steps(run, self.failure)
+        self.tensors: list[Tensor] = []
+        self.pools = {role: Pool(len(run.steps)) for role in _STARVED_QUANTA}
+
+    @functools.cached_property
+    def is_scale_dynamic(self) -> bool:
+        return bool(self.run._optimizer_skips.any() or (self.scale[1:] != self.scale[:-1]).any())
+
+    def step(self, index: int) -> int:
+        return int(self.run.steps[index])
+
+    def of_role(self, role: str) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if names.role(tensor.name) == role]
+
+    def add(self, name: str, history: History) -> None:
+        present = history.present & (history.size > 0)
+        is_zero = present & (history.zeros == history.size)
+        sound = np.flatnonzero(self.sound & present)
+        peaks = history.max_abs[sound]
+        unscaled = peaks / self.scale[sound] if names.is_scaled(name) else peaks
+        # A dynamic scale climbs toward overflow on purpose.
+        climb = find_climb(sound, unscaled if self.is_scale_dynamic else peaks, self.format)
+        has_infs = history.infs > 0
+        is_mask = not names.is_scaled(name) and bool(has_infs[sound].any())
+        self.tensors.append(
+            Tensor(
+                name,
+                Marks(present),
+                Marks(history.nans > 0),
+                Marks(has_infs),
+                Marks(is_zero),
+                is_mask,
+                float(history.max_abs.max(initial=0)),
+                unscaled[-RECENT_STEPS:].copy(),
+                climb,
+            )
+        )
+        if names.role(name) in self.pools:
+            self._pool(name, history, present, is_zero)
+
+    def _pool(self, name: str, history: History, present: np.ndarray, is_zero: np.ndarray) -> None:
+        pool, smallest = self.pools[names.role(name)], self.format.min_subnormal
+        values = history.size - history.zeros - history.nans - history.infs
+        small = self._below_normal(history)
+        pool.tensors += present
+        pool.nonzero += present & ~is_zero
+        pool.values += values
+        pool.small += small
+        np.maximum(pool.max_abs, history.max_abs, out=pool.max_abs)
+        judged = present & ~is_zero
+        if not self.is_prediction:
+            # Finer values than the format holds have not been through it at this scale: they come
+            # from a float32 layer, or were unscaled before they were recorded.
+            quanta = history.min_abs / smallest
+            judged &= quanta == np.rint(quanta)
+        pool.judged += judged
+        pool.piled += judged & (2 * small > values)
+        pool.starved += judged & (history.max_abs < smallest * _STARVED_QUANTA[names.role(name)])
+
+    def _below_normal(self, history: History) -> np.ndarray:
+        if self.format.name == self.run.target:
+            return history.underflow + history.subnormal
+        bins = history.histogram.shape[1] // 2 + self.format.min_exponent
+        return history.histogram[:, : max(bins, 0)].sum(axis=1)
+
+
+def _format_at_risk(run: Run) -> Format:
+    """The model's own 16-bit format; for a float32 model, the one that the run asks about."""
+    return TARGETS.get(run._compute_dtype or "", TARGETS[run.target])

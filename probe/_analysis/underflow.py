@@ -1,0 +1,92 @@
+"""The finding about gradients that are piled against the bottom of the range."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from probe._analysis import names
+from probe._analysis.convergence import has_converged, has_improved, is_from_start
+from probe._analysis.names import number
+from probe._analysis.survey import RECENT_STEPS, Pool, Survey
+from probe._findings.finding import Finding, Severity
+
+_FEWEST_STEPS, _OPENING_STEPS = 3, 16
+_NEARLY_ALWAYS = 0.9
+
+
+def underflow(survey: Survey, steps: np.ndarray) -> Finding | None:
+    weights, taps = survey.pools[names.GRADIENT], survey.pools[names.ACTIVATION_GRADIENT]
+    alive = steps[weights.nonzero[steps] > 0]
+    if len(alive) < _FEWEST_STEPS:
+        return None
+    opening, recent = alive[:_OPENING_STEPS], alive[-RECENT_STEPS:]
+    # A weight's gradient sums many of an activation's, and can look sound when most were lost.
+    taps_starved = (taps.starved == taps.nonzero) & (taps.nonzero > 0)
+    is_piled = _most(weights, weights.piled) | taps_starved
+    is_starved = _most(weights, weights.starved) & (weights.piled == weights.judged)
+    if is_piled[recent].mean() < _NEARLY_ALWAYS:
+        return None
+    # Only what was so from the start is surely not convergence.
+    is_innate = is_from_start(survey, steps[0]) and is_piled[opening].mean() >= _NEARLY_ALWAYS
+    is_confirmed = len(opening) == _OPENING_STEPS or _most(weights, weights.piled)[opening].all()
+    is_severe = is_starved[opening].all() or (taps_starved[opening].all() and is_confirmed)
+    first = int(alive[np.argmax(is_piled[alive])])
+    if survey.is_prediction:
+        if not is_innate and (has_converged(survey, recent) or has_improved(survey, recent)):
+            return None
+        is_severe = is_starved[recent].mean() >= _NEARLY_ALWAYS and not has_improved(survey, recent)
+        return _predicted(survey, "warning" if is_severe else "note", first, recent)
+    if not is_innate and has_converged(survey, recent):
+        return None
+    return _suffered(survey, "error" if is_innate and is_severe else "warning", first, recent)
+
+
+def _most(pool: Pool, counts: np.ndarray) -> np.ndarray:
+    return 2 * counts > pool.nonzero
+
+
+def _predicted(survey: Survey, severity: Severity, first: int, recent: np.ndarray) -> Finding:
+    name, step = survey.format.name, survey.step(first)
+    message = (
+        f"Gradients are piled against the bottom of {name}'s range, from step {step:,}: a cast is "
+        f"predicted to leave {_small_share(survey, recent):.0%} of the non-zero values subnormal "
+        "or zero."
+    )
+    fix = f"scale the loss before training in {name}; run.advise_scale() gives a scale."
+    return Finding(severity, "predicted-underflow", _where(survey), message, fix, step)
+
+
+def _suffered(survey: Survey, severity: Severity, first: int, recent: np.ndarray) -> Finding:
+    step = survey.step(first)
+    message = (
+        f"Gradients are underflowing {survey.format.name} at loss scale "
+        f"{number(survey.scale[recent[-1]])}, from step {step:,}. "
+        f"{_small_share(survey, recent):.0%} of the non-zero values are subnormal, and anything "
+        f"under {number(survey.format.min_subnormal / 2)} has already become zero."
+    )
+    kind, fix = scaling_remedy(survey, recent[-1])
+    return Finding(severity, kind, _where(survey), message, fix, step)
+
+
+def _small_share(survey: Survey, steps: np.ndarray) -> float:
+    pools = survey.pools.values()
+    return sum(p.small[steps].sum() for p in pools) / max(
+        sum(p.values[steps].sum() for p in pools), 1
+    )
+
+
+def _where(survey: Survey) -> str:
+    """Nearest the loss first, since that is where a small gradient enters the format."""
+    taps = survey.of_role(names.ACTIVATION_GRADIENT)
+    if taps:
+        return f"backward pass, from the loss into layer {names.path(taps[0].name)}"
+    present = [t.name for t in reversed(survey.of_role(names.GRADIENT)) if t.present.count]
+    return names.variables(present)
+
+
+def scaling_remedy(survey: Survey, index: int) -> tuple[str, str]:
+    """The kind and the fix, for gradients that are too small at this step's scale."""
+    if survey.scale[index] == 1 and not survey.is_scale_dynamic:
+        fix = "wrap the optimizer in LossScaleOptimizer, and call scale_loss in a custom step."
+        return "loss-scale-missing", fix
+    return "loss-scale-too-low", "start from a higher loss scale; run.advise_scale() gives one."

@@ -1,0 +1,1 @@
+"""Formats, records, statistics, text and timing. Needs no TensorFlow."""

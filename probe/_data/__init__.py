@@ -1,1 +1,0 @@
-"""Plain data: formats, records, statistics and findings. Needs only NumPy."""

@@ -1,0 +1,1 @@
+"""Findings as data. Needs no TensorFlow."""

@@ -1,0 +1,16 @@
+"""The exception that stop_on_error raises."""
+
+from __future__ import annotations
+
+from probe._findings.finding import Findings
+
+
+class NumericsError(RuntimeError):
+    """Training was stopped, as asked, because it was being harmed. `findings` says how."""
+
+    def __init__(self, findings: Findings) -> None:
+        super().__init__(findings)
+        self.findings = findings
+
+    def __str__(self) -> str:
+        return f"training was stopped by stop_on_error\n{self.findings}"

@@ -1,0 +1,1 @@
+"""Recording, from the rows of a ring to a log. Needs no TensorFlow."""

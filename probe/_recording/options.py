@@ -1,0 +1,82 @@
+"""The options that Probe, Callback and `probe run` share. Needs no TensorFlow."""
+
+from __future__ import annotations
+
+import fnmatch
+import importlib.util
+import numbers
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from probe._core.formats import target_format
+
+Folder = str | os.PathLike[str]
+Activations = bool | str | re.Pattern[str]
+
+
+@dataclass(frozen=True)
+class Options:
+    logdir: Path | None
+    target: str
+    activations: Activations
+    every: int
+    first_step: int
+    stop_on_error: bool
+    tensorboard: Path | None
+
+    def taps(self, layer_name: str) -> bool:
+        pattern = self.activations
+        if isinstance(pattern, bool):
+            return pattern
+        if isinstance(pattern, str) and fnmatch.fnmatchcase(layer_name, pattern):
+            return True
+        try:
+            return re.search(pattern, layer_name) is not None
+        except re.error:
+            return False  # a glob, such as "*_relu"
+
+
+def check_options(
+    *,
+    logdir: Folder | None = None,
+    target: str = "float16",
+    activations: Activations = False,
+    every: int = 1,
+    first_step: int = 0,
+    stop_on_error: bool = False,
+    tensorboard: Folder | None = None,
+) -> Options:
+    if not isinstance(activations, bool | str | re.Pattern):
+        raise TypeError(f"activations must be True, False or a name pattern, not {activations!r}")
+    if tensorboard is not None and importlib.util.find_spec("tensorboard") is None:
+        raise ImportError("the tensorboard option needs TensorBoard: pip install tensorboard")
+    return Options(
+        _folder(logdir, "logdir"),
+        target_format(target).name,
+        activations,
+        _whole_number(every, "every", 1),
+        _whole_number(first_step, "first_step", 0),
+        bool(stop_on_error),
+        _folder(tensorboard, "tensorboard"),
+    )
+
+
+def _folder(value: Folder | None, label: str) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{label} must be a folder's path, not {value!r}")
+    if "://" in os.fspath(value):
+        raise ValueError(f"{label} must be a local or mounted folder, not {value!r}")
+    return Path(value).expanduser().absolute()
+
+
+def _whole_number(value: object, label: str, smallest: int) -> int:
+    number = value.numpy() if hasattr(value, "numpy") else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral):
+        raise TypeError(f"{label} must be a whole number, not {value!r}")
+    if int(number) < smallest:
+        raise ValueError(f"{label} must be at least {smallest}, not {number}")
+    return int(number)

@@ -1,0 +1,50 @@
+"""Reports for scripts."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from probe._report.report import Report
+from probe._report.risk import Totals
+
+
+def report_fields(report: Report) -> dict[str, Any]:
+    run, advice = report.run, dataclasses.asdict(report.advice)
+    ends = [0, -1] if len(run.steps) else []
+    return {
+        "findings": [dataclasses.asdict(finding) for finding in report.findings],
+        "label": run.label,
+        "target": run.target,
+        "steps": len(run.steps),
+        "step_range": run.steps[ends].tolist(),
+        "loss": run.loss[ends].tolist(),
+        "loss_scale": run.loss_scale[ends].tolist(),
+        "skipped": int((~run.applied).sum()),
+        "dropped": run.dropped,
+        "replicas": run.replicas,
+        "damage": run.damage,
+        "advice": {**advice, "scales": list(advice["scales"].values())},
+        "tensors": [tensor_fields(row) for row in report.tensors],
+    }
+
+
+def tensor_fields(row: Totals) -> dict[str, Any]:
+    fields = {key: value for key, value in vars(row).items() if key not in ("counts", "histogram")}
+    return {**fields, **row.counts}
+
+
+def to_json(value: Any, *, compact: bool = False) -> str:
+    """Strict JSON, in ASCII. It has no NaN or inf, so they become null."""
+    layout: dict[str, Any] = {"separators": (",", ":")} if compact else {"indent": 2}
+    return json.dumps(_finite(value), allow_nan=False, **layout)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""The TensorFlow side of recording, and what the replay shares with it."""

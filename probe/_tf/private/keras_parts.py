@@ -1,0 +1,159 @@
+"""Layers and optimizers, of Keras 3 and of Keras 2 (tf_keras) alike."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import tensorflow as tf
+
+from probe._tf.private.graphs import untraced_copy
+
+PACKAGES = ("keras", "tf_keras")
+_CARRIED = ("_keras_mask", "_keras_logits")
+
+
+def loaded_packages() -> list[ModuleType]:
+    """Those that have finished importing."""
+    found = (sys.modules.get(name) for name in PACKAGES)
+    return [package for package in found if package and hasattr(package, "__version__")]
+
+
+def optimizer_methods(package: ModuleType, *names: str) -> list[tuple[type, str]]:
+    """Every optimizer class that defines one of these methods itself, with the method's name."""
+    roots = [package.optimizers.Optimizer, package.mixed_precision.LossScaleOptimizer]
+    if is_keras_2(package):
+        roots.append(package.optimizers.legacy.Optimizer)
+    family = {kin for root in roots for kin in (*root.__mro__, *_descendants(root))}
+    return [(kin, name) for kin in family for name in names if name in vars(kin)]
+
+
+def is_keras_2(package: ModuleType) -> bool:
+    return package.__name__ == "tf_keras"
+
+
+def _descendants(cls: type) -> Iterator[type]:
+    children: list[type] = cls.__subclasses__()
+    for child in children:
+        yield child
+        yield from _descendants(child)
+
+
+def loss_scale(optimizer: Any) -> Any:
+    """What `optimizer` would multiply a loss by now: a number or a tensor."""
+    if hasattr(optimizer, "get_scaled_loss"):
+        return tf.identity(optimizer.loss_scale)
+    if hasattr(optimizer, "initial_scale"):
+        if not optimizer.built:
+            return optimizer.initial_scale
+        return tf.identity(optimizer.dynamic_scale)
+    return getattr(optimizer, "loss_scale_factor", None) or 1.0
+
+
+def skips_nonfinite_steps(optimizer: Any) -> bool:
+    return hasattr(optimizer, "initial_scale") and getattr(optimizer, "dynamic", True)
+
+
+def known_variables(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "_trainable_variables", ()))
+
+
+def layers_of(model: Any) -> list[Any] | None:
+    """The model and all layers within it; None if it is not made of Keras layers."""
+    return list(model._flatten_layers()) if hasattr(model, "_flatten_layers") else None
+
+
+def compute_dtype(model: Any) -> str | None:
+    """The narrowest dtype that the model computes in, as far as Keras knows."""
+    if layers := layers_of(model):
+        dtypes = {layer.compute_dtype for layer in layers}
+        return next((d for d in ("float16", "bfloat16", "float32") if d in dtypes), None)
+    dtypes = {p.mixed_precision.global_policy().compute_dtype for p in loaded_packages()}
+    return next((d for d in ("float16", "bfloat16") if d in dtypes), None)
+
+
+def carry_over(source: tf.Tensor, copy: tf.Tensor) -> None:
+    """Give `copy` what Keras's masking and losses would have read from `source`."""
+    if not tf.executing_eagerly() and source.op.type in ("Softmax", "Sigmoid"):
+        copy._keras_logits = source.op.inputs[0]
+    for attribute in _CARRIED:
+        if hasattr(source, attribute):
+            setattr(copy, attribute, getattr(source, attribute))
+
+
+class Keras2Callback:
+    """What Keras 2 asks of a callback, so that one class serves both versions."""
+
+    _supports_tf_logs = True
+    _chief_worker_only = False
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return False
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether it stands for a tensor while a functional model is put together."""
+    return type(value).__name__.endswith("KerasTensor")
+
+
+def has_stock_train_step(model: Any) -> bool:
+    return getattr(model.train_step, "__module__", "").partition(".")[0] in PACKAGES
+
+
+def forget_train_step_traces(model: Any) -> Callable[[], object]:
+    """If `train_step` is a tf.function, stand a fresh one in for it. Gives the way back."""
+    step, attributes = model.train_step, vars(model)
+    if not hasattr(step, "python_function"):
+        return lambda: None
+    was_own = "train_step" in attributes
+    attributes["train_step"] = untraced_copy(step)
+    return lambda: attributes.update(train_step=step) if was_own else attributes.pop("train_step")
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """The loss scaling of a Keras optimizer. `variable` is None where the scale is fixed."""
+
+    name: str
+    initial: float
+    variable: Any
+    unscales_itself: bool
+
+
+def scaler_of(optimizer: Any) -> Scaler | None:
+    name = optimizer_name(getattr(optimizer, "inner_optimizer", optimizer))
+    if hasattr(optimizer, "get_scaled_loss"):
+        variable = getattr(optimizer._loss_scale, "current_loss_scale", None)
+        return Scaler(name, float(optimizer.initial_scale), variable, unscales_itself=False)
+    if hasattr(optimizer, "inner_optimizer"):
+        variable = getattr(optimizer, "dynamic_scale", None)
+        return Scaler(name, float(optimizer.initial_scale), variable, unscales_itself=True)
+    factor = getattr(optimizer, "loss_scale_factor", None)
+    return None if factor is None else Scaler(name, float(factor), None, unscales_itself=True)
+
+
+def optimizer_name(optimizer: Any) -> str:
+    if hasattr(optimizer, "inner_optimizer"):
+        return "loss_scale_optimizer"
+    return str(getattr(optimizer, "name", None) or type(optimizer).__name__).lower()
+
+
+def is_keras_model(candidate: Any) -> bool:
+    return any(isinstance(candidate, keras.Model) for keras in loaded_packages())
+
+
+def forget_symbolic_losses(layer: Any) -> None:
+    """Drop what `add_loss` kept during the trace, which would break `layer.losses` afterwards."""
+    if hasattr(layer, "_loss_ids"):
+        layer._losses[:] = [loss for loss in layer._losses if not tf.is_symbolic_tensor(loss)]
+    elif hasattr(layer, "_thread_local"):
+        layer._thread_local.eager_losses = []

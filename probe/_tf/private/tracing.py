@@ -1,0 +1,297 @@
+"""Taking notes while a step is traced.
+
+A graph forgets what `explain` needs most: the literals before rounding, the layer that made an
+op, and the forward op behind a backward one. `Recorder` notes these while the step is traced.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import execute, record
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.framework import ops
+
+from probe._tf.private.functions import conform, is_compiled, python_body
+from probe._tf.private.graphs import NAME_SCOPE, current_graph, unconverted
+from probe._tf.private.keras_parts import (
+    is_keras_2,
+    loaded_packages,
+    optimizer_methods,
+    optimizer_name,
+)
+from probe._tf.private.variables import handles_of
+
+_ABSENT = object()
+# Hooks are process-wide, so two traces at once would restore each other's.
+_HOOKS_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What was running when an op was made."""
+
+    layers: tuple[str, ...] = ()
+    optimizer: str = ""
+    scales_loss: bool = False
+    compiled: bool = False
+    backward: bool = False
+    forward: Any = None  # the op that this one differentiates
+
+
+@dataclass
+class GradientCall:
+    """One call of `tape.gradient` for variables."""
+
+    targets: list[Any]
+    seeds: list[Any]
+    variables: list[Any]
+    gradients: list[Any]
+
+
+@dataclass
+class LayerCall:
+    layer: Any
+    path: tuple[str, ...]
+    outputs: list[Any]
+
+
+@dataclass
+class Notes:
+    """What a `Recorder` saw."""
+
+    origins: dict[Any, Origin] = field(default_factory=dict)
+    literals: dict[Any, np.ndarray] = field(default_factory=dict)
+    layer_calls: list[LayerCall] = field(default_factory=list)
+    gradient_calls: list[GradientCall] = field(default_factory=list)
+    optimizers: dict[int, Any] = field(default_factory=dict)
+    applied: list[tuple[Any, Any]] = field(default_factory=list)  # (gradient, variable), unscaled
+    extra_losses: list[Any] = field(default_factory=list)  # what any `layer.losses` returned
+
+
+class _Attrs(tuple):
+    """An op's attributes, which a tape hands unchanged to the op's gradient function."""
+
+    forward: Any = None
+
+
+class _Current(threading.local):
+    origin = Origin()
+
+
+class Recorder:
+    """Takes notes on the ops added to the default graph, and to the graphs nested in it.
+
+    With `inline`, nested `tf.function`s are traced afresh: their cached graphs have no notes.
+    """
+
+    def __init__(self, *, inline: bool) -> None:
+        self.notes = Notes()
+        self._graph = tf.compat.v1.get_default_graph()
+        self._inline = inline
+        self._current = _Current()
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> Recorder:
+        with contextlib.ExitStack() as self._undo:
+            self._undo.enter_context(_HOOKS_LOCK)
+            self._hook(ops.Graph, "_create_op_internal", self._create_op)
+            self._hook(ops, "_create_graph_constant", self._create_constant)
+            self._hook(execute, "record_gradient", self._record_gradient)
+            self._hook(type(ops._gradient_registry), "lookup", self._find_gradient_function)
+            self._hook(record, "record_operation", self._record_custom_gradient)
+            self._hook(tf.GradientTape, "gradient", self._tape_gradient)
+            if self._inline:
+                self._hook(polymorphic_function.Function, "__call__", self._call_function)
+            for keras in loaded_packages():
+                self._hook_keras(keras)
+            self._undo = self._undo.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    @contextlib.contextmanager
+    def within(self, **changes: Any) -> Iterator[None]:
+        before = self._current.origin
+        self._current.origin = dataclasses.replace(before, **changes)
+        try:
+            yield
+        finally:
+            self._current.origin = before
+
+    def _is_tracing_step(self) -> bool:
+        graph = current_graph()
+        while graph is not None and graph is not self._graph:
+            graph = getattr(graph, "outer_graph", None)
+        return graph is not None
+
+    def _hook(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        """Route `owner.name` through `handler(original, ...)`, if this version has the name."""
+        found = getattr(owner, name, None)
+        if found is None:
+            return
+        original: Any = found.fget if isinstance(found, property) else found
+
+        @unconverted
+        @functools.wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            if self._is_tracing_step():
+                return handler(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        own = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, found.getter(hooked) if isinstance(found, property) else hooked)
+        if own is _ABSENT:
+            self._undo.callback(delattr, owner, name)
+        else:
+            self._undo.callback(setattr, owner, name, own)
+
+    def _hook_keras(self, keras: Any) -> None:
+        self._hook(keras.layers.Layer, "__call__", self._call_layer)
+        self._hook(keras.layers.Layer, "losses", self._read_losses)
+        is_keras_3 = not is_keras_2(keras)
+        update = "_backend_apply_gradients" if is_keras_3 else "apply_gradients"
+        handlers = {
+            "apply": self._call_optimizer,
+            "apply_gradients": self._call_optimizer,
+            "_tf_apply": self._call_optimizer,
+            "scale_loss": self._scale_loss,
+            "get_scaled_loss": self._scale_loss,
+            update: self._update if is_keras_3 else self._update_pairs,
+        }
+        for owner, name in optimizer_methods(keras, *handlers):
+            self._hook(owner, name, handlers[name])
+
+    def _create_op(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        op = original(*args, **kwargs)
+        self.notes.origins[op] = self._current.origin
+        return op
+
+    def _create_constant(self, original: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        tensor = original(value, *args, **kwargs)
+        if tensor.dtype in (tf.float16, tf.bfloat16):
+            with contextlib.suppress(TypeError, ValueError), np.errstate(all="ignore"):
+                exact, shape = np.asarray(value, np.float32), tuple(tensor.shape)
+                fitted = np.broadcast_to(exact, shape) if exact.ndim == 0 else exact.reshape(shape)
+                self.notes.literals[tensor.op] = fitted
+        return tensor
+
+    def _record_gradient(
+        self, original: Any, name: str, inputs: Any, attrs: Any, outputs: Any
+    ) -> None:
+        if isinstance(attrs, tuple) and len(outputs) and tf.is_symbolic_tensor(outputs[0]):
+            attrs = _Attrs(attrs)
+            attrs.forward = outputs[0].op
+        original(name, inputs, attrs, outputs)
+
+    def _record_custom_gradient(
+        self, original: Any, op_type: str, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        backward_function = args[0] if args else kwargs.pop("backward_function")
+        changes = {**vars(self._current.origin), "backward": True}
+
+        def differentiate(*gradients: Any) -> Any:
+            with self.within(**changes):
+                return backward_function(*gradients)
+
+        original(op_type, outputs, inputs, differentiate, *args[1:], **kwargs)
+
+    def _find_gradient_function(self, original: Any, registry: Any, name: str) -> Any:
+        function = original(registry, name)
+        if function is None or registry is not ops._gradient_registry:
+            return function
+
+        def differentiate(op: Any, *gradients: Any) -> Any:
+            forward = op if isinstance(op, tf.Operation) else getattr(op.attrs, "forward", None)
+            origin = self.notes.origins.get(forward, self._current.origin)
+            changes = {**vars(origin), "backward": True, "forward": origin.forward or forward}
+            with self.within(**changes):
+                return function(op, *gradients)
+
+        return differentiate
+
+    def _tape_gradient(
+        self,
+        original: Any,
+        tape: Any,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        with self.within(backward=True):
+            result = original(tape, target, sources, output_gradients, *args, **kwargs)
+        pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(result), strict=False)
+        wanted = [(source, gradient) for source, gradient in pairs if handles_of(source)]
+        # A tape inside a gradient function, as in recompute_grad, is part of the outer one's work.
+        if wanted and not self._current.origin.backward:
+            targets, seeds = tf.nest.flatten(target), tf.nest.flatten(output_gradients)
+            variables, gradients = map(list, zip(*wanted, strict=True))
+            self.notes.gradient_calls.append(GradientCall(targets, seeds, variables, gradients))
+        return result
+
+    def _call_function(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if NAME_SCOPE in tf.get_current_name_scope():
+            return original(function, *args, **kwargs)
+        args, kwargs = _cross_function_boundary((conform(function, args), kwargs))
+        with self.within(compiled=self._current.origin.compiled or is_compiled(function)):
+            return _cross_function_boundary(python_body(function)(*args, **kwargs))
+
+    def _call_layer(self, original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        path = (*self._current.origin.layers, layer.name)
+        with self.within(layers=path):
+            result = original(layer, *args, **kwargs)
+        outputs = [t for t in tf.nest.flatten(result) if tf.is_symbolic_tensor(t)]
+        self.notes.layer_calls.append(LayerCall(layer, path, outputs))
+        return result
+
+    def _read_losses(self, original: Any, layer: Any) -> Any:
+        with self.within(layers=(*self._current.origin.layers, layer.name, "losses")):
+            losses = original(layer)
+        self.notes.extra_losses += losses
+        return losses
+
+    def _call_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        self.notes.optimizers[id(optimizer)] = optimizer
+        with self.within(optimizer=optimizer_name(optimizer)):
+            return original(optimizer, *args, **kwargs)
+
+    def _scale_loss(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        self.notes.optimizers[id(optimizer)] = optimizer
+        with self.within(scales_loss=True):
+            return original(optimizer, *args, **kwargs)
+
+    def _update(self, original: Any, optimizer: Any, gradients: Any, variables: Any) -> Any:
+        self.notes.applied += zip(gradients, variables, strict=False)
+        return self._call_optimizer(original, optimizer, gradients, variables)
+
+    def _update_pairs(
+        self, original: Any, optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        is_outermost = self._current.origin.optimizer != optimizer_name(optimizer)
+        if is_outermost and not hasattr(optimizer, "inner_optimizer"):
+            self.notes.applied += pairs
+        return self._call_optimizer(original, optimizer, pairs, *args, **kwargs)
+
+
+def _cross_function_boundary(structure: Any) -> Any:
+    """As `tf.function` does: arrays become tensors, and tensors lose what Keras hung on them."""
+
+    def cross(item: Any) -> Any:
+        is_array = isinstance(item, np.ndarray | np.generic) and item.dtype != object
+        if is_array or isinstance(item, tf.Tensor):
+            return tf.raw_ops.Identity(input=tf.convert_to_tensor(item))
+        return item
+
+    return tf.nest.map_structure(cross, structure)

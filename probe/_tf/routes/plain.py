@@ -1,0 +1,79 @@
+"""Plain TensorFlow ops: exact on any device and version, but slow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from probe._core import formats, record
+
+_INTEGERS = {2: tf.int16, 4: tf.int32, 8: tf.int64}
+# Temporaries take tens of bytes for each value, so a larger tensor is scanned in slices.
+_SLICE = 1 << 24
+
+
+def scan(tensors: Sequence[tf.Tensor], limits: tuple[int, ...], enabled: tf.Tensor) -> tf.Tensor:
+    def records() -> tf.Tensor:
+        return tf.stack([_scan_one(tensor, limits) for tensor in tensors])
+
+    if tf.get_static_value(enabled):
+        return records()
+    return tf.cond(enabled > 0, records, lambda: tf.zeros([len(tensors), record.WIDTH], tf.int64))
+
+
+def _scan_one(tensor: tf.Tensor, limits: tuple[int, ...]) -> tf.Tensor:
+    code = formats.dtype_code(tensor.dtype.name, "a tensor")
+    source, thresholds = formats.SOURCES[code], limits[3 * code : 3 * code + 3]
+    bits = tf.reshape(tf.bitcast(tensor, _INTEGERS[tensor.dtype.size]), [-1])
+    size = bits.shape[0]
+    if size is None or size <= _SLICE:
+        return _record(bits, source, thresholds)
+
+    def add_slice(start: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        part = _record(tf.slice(bits, [start], tf.constant([_SLICE], tf.int64)), source, thresholds)
+        is_sum = tf.range(record.WIDTH) < record.MIN_KEY
+        return start + _SLICE, tf.where(is_sum, total + part, tf.maximum(total, part))
+
+    whole = size - size % _SLICE
+    rest = _record(bits[tf.constant(whole, tf.int64) :], source, thresholds)
+    start = tf.constant(0, tf.int64)
+    return tf.while_loop(lambda at, _: at < whole, add_slice, (start, rest), parallel_iterations=1)[
+        1
+    ]
+
+
+def _record(bits: tf.Tensor, source: formats.Format, thresholds: tuple[int, ...]) -> tf.Tensor:
+    magnitude = tf.bitwise.bitwise_and(tf.cast(bits, tf.int64), _int64(bits.dtype.max))
+    infinity = formats.infinity_magnitude(source)
+    is_live = (magnitude > 0) & (magnitude < infinity)
+    live = tf.where(is_live, magnitude, _int64(0))
+    is_zero, is_inf = tf.equal(magnitude, 0), tf.equal(magnitude, infinity)
+    other = tf.where(is_zero, _int64(record.ZEROS), record.NANS + tf.cast(is_inf, tf.int64))
+    field = tf.where(is_live, _bins(live, source), other)
+    # GPUs have no int64 segment sum; float64 counts exactly to 2^53.
+    ones = tf.ones_like(field, tf.float64)
+    counts = tf.cast(tf.math.unsorted_segment_sum(ones, field, record.INFS + 1), tf.int64)
+    histogram, special = counts[: record.BINS], counts[record.ZEROS :]
+    nonzero, normal, overflow = (tf.reduce_sum(tf.cast(live >= t, tf.int64)) for t in thresholds)
+    keys = tf.where(is_live, _int64(record.MIN_KEY_BASE) - live, _int64(0)), live
+    outcomes = [overflow, tf.reduce_sum(histogram) - nonzero, nonzero - normal]
+    extremes = [tf.maximum(tf.reduce_max(key), 0) for key in keys]
+    size = tf.reduce_sum(counts, keepdims=True)
+    return tf.concat([histogram, size, special, tf.stack(outcomes + extremes)], 0)
+
+
+def _bins(magnitude: tf.Tensor, source: formats.Format) -> tf.Tensor:
+    field = tf.bitwise.right_shift(magnitude, _int64(source.mantissa_bits))
+    exponent = field + (source.min_exponent - 1)
+    if source.min_exponent > record.EXPONENTS[0]:
+        # A subnormal's exponent is that of its mantissa, read as an integer.
+        as_float = tf.bitcast(tf.cast(magnitude, tf.float64), tf.int64)
+        highest_bit = tf.bitwise.right_shift(as_float, _int64(52)) - 1023
+        lowest = source.min_exponent - source.mantissa_bits
+        exponent = tf.where(field > 0, exponent, highest_bit + lowest)
+    return tf.minimum(tf.maximum(exponent - int(record.EXPONENTS[0]), 0), record.BINS - 1)
+
+
+def _int64(value: int) -> tf.Tensor:
+    return tf.constant(value, tf.int64)

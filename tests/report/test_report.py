@@ -1,0 +1,121 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+import probe
+from probe._cli.main import main
+from probe._core.text import display_width
+from probe._report.report_text import summary
+from tests.processes import environment, python
+from tests.report.names import HOSTILE
+from tests.synthetic import noise, write_run
+
+SOUND = {"grad/w": lambda step: noise(64, seed=step)}
+
+
+@pytest.fixture
+def report(capsys):
+    def run(*arguments, status=0):
+        assert main(["report", *map(str, arguments)]) == status
+        printed = capsys.readouterr()
+        return printed.err if status == 2 else printed.out
+
+    return run
+
+
+def test_findings_come_first_then_the_tensors_most_at_risk(hostile, report, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")
+    text = report(hostile)
+    assert text.index("error ") < text.index("warning ") < text.index("Tensors most at risk")
+    rows = text.split("Tensors most at risk")[1].splitlines()
+    assert rows[3].startswith("grad/</s")
+    assert "\x1b" not in text
+    assert "\\x1b" in text
+
+
+@pytest.mark.parametrize("width", [40, 60, 80, 120, 200])
+def test_it_fits_the_terminal(hostile, report, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    assert max(map(display_width, report(hostile).splitlines())) <= width
+
+
+@pytest.mark.parametrize(("no_colour", "is_coloured"), [("", True), ("1", False)])
+def test_a_terminal_gets_colour(hostile, no_colour, is_coloured):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "probe", "report", hostile]
+    with subprocess.Popen(
+        command, stdout=theirs, env=environment(TERM="xterm", NO_COLOR=no_colour)
+    ):
+        os.close(theirs)
+        text = b""
+        while b"error" not in text:
+            text += os.read(ours, 1 << 16)
+    os.close(ours)
+    assert (b"\x1b[1;31merror" in text) == is_coloured
+
+
+def test_json_is_strict_and_complete(hostile, report):
+    fields = json.loads(report(hostile, "--json"), parse_constant=pytest.fail)
+    run = probe.load(hostile)
+    assert [probe.Finding(**finding) for finding in fields["findings"]] == list(run.findings())
+    assert {tensor["name"] for tensor in fields["tensors"]} == set(run.names)
+    worst = fields["tensors"][0]
+    assert (worst["name"], worst["nans"], worst["first_nonfinite_step"]) == (HOSTILE[0], 10, 30)
+
+
+def test_fail_on(hostile, tmp_path, report):
+    write_run(tmp_path / "healthy", SOUND, steps=5)
+    write_run(tmp_path / "warned", {**SOUND, "grad/unused": None}, steps=5)
+    assert "No numerical problem found." in report(tmp_path / "healthy", "--fail-on", "warning")
+    report(tmp_path / "warned", "--fail-on", "error")
+    report(tmp_path / "warned", "--fail-on", "warning", status=1)
+    report(hostile, "--fail-on", "error", "--json", status=1)
+    report(hostile, "--fail-on", "warning", status=1)
+
+
+def test_choosing_among_runs(tmp_path, report):
+    write_run(tmp_path, SOUND, steps=3, label="generator")
+    write_run(tmp_path, SOUND, steps=5, label="critic")
+    text = report(tmp_path)
+    assert "run 1 of the 2" in text
+    assert "0 (generator, 3 steps)" in text
+    for choice in ("0", "generator", "run-0000"):
+        assert json.loads(report(tmp_path, "--run", choice, "--json"))["steps"] == 3
+    assert "there is no run '2'" in report(tmp_path, "--run", 2, status=2)
+
+
+def test_the_table_is_cut_short_unless_all_is_asked_for(tmp_path, report):
+    write_run(tmp_path, {f"grad/{n}": SOUND["grad/w"] for n in range(30)}, steps=2)
+    assert (report(tmp_path).count("grad/"), report(tmp_path, "--all").count("grad/")) == (12, 30)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "steps"), [({}, 0), ({}, 3), ({"grad/w": None}, 0), (SOUND, 1)]
+)
+@pytest.mark.filterwarnings("error")
+def test_next_to_nothing_recorded(tmp_path, report, tensors, steps):
+    run = write_run(tmp_path / "run", tensors, steps=steps)
+    outputs = ["--html", tmp_path / "page.html", "--tensorboard", tmp_path / "events"]
+    assert json.loads(report(tmp_path / "run", "--json", *outputs))["steps"] == steps
+    assert report(tmp_path / "run").startswith(summary(run))
+    assert ("No step was recorded." in summary(run)) == (steps == 0)
+
+
+def test_bad_paths(hostile, tmp_path, report):
+    assert "holds no probe run" in report(tmp_path, status=2)
+    assert "is a folder" in report(hostile, "--html", tmp_path, status=2)
+
+
+def test_neither_command_imports_tensorflow(hostile, tmp_path):
+    script = """
+import sys
+from probe._cli.main import main
+assert main(["report", sys.argv[1], "--html", "page.html", "--tensorboard", "events"]) == 0
+assert main(["compare", sys.argv[1], sys.argv[1]]) == 0
+assert not {"tensorflow", "keras"} & set(sys.modules)
+"""
+    assert "agree" in python("-c", script, hostile, cwd=tmp_path).stdout
