@@ -6,15 +6,16 @@ Importing it loads neither TensorFlow nor CuPy; the names that need them load on
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from probe._analysis.advice import ScaleAdvice
+from probe._analysis.compare import Comparison
 from probe._core.record import EXPONENTS
-from probe._core.stats import Stats
+from probe._core.stats import History, Stats
 from probe._findings.errors import NumericsError
-from probe._findings.finding import Finding
-from probe._run import Run, load, runs
+from probe._findings.finding import Finding, Findings
+from probe._run import Run, compare, load, runs
 from probe._scan import scan
 
 if TYPE_CHECKING:
-    from probe._analysis.compare import compare
     from probe._capture.callback import Callback
     from probe._capture.watcher import Probe
     from probe._explain import explain, explain_speed
@@ -24,10 +25,14 @@ __version__ = "0.1.0"
 __all__ = [
     "EXPONENTS",
     "Callback",
+    "Comparison",
     "Finding",
+    "Findings",
+    "History",
     "NumericsError",
     "Probe",
     "Run",
+    "ScaleAdvice",
     "Stats",
     "compare",
     "explain",
@@ -41,7 +46,6 @@ __all__ = [
 _LAZY = {
     "Callback": "_capture.callback",
     "Probe": "_capture.watcher",
-    "compare": "_analysis.compare",
     "explain": "_explain",
     "explain_speed": "_explain",
     "overhead": "_overhead.measure",

@@ -1,28 +1,32 @@
-"""Run: a recorded history, and everything that can be asked of one."""
+"""Run: the public front on a recorded history, its analysis and its reports."""
 
 from __future__ import annotations
 
-import difflib
+import importlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probe._core.formats import dtype_code
-from probe._core.stats import History, history_from_records, merge_histories
-from probe._findings.finding import Finding, Findings
-from probe._storage import chunks, folder
-from probe._storage.sources import SavedFile
-from probe._storage.stream import Stream, read_stream
+from probe._analysis.advice import ScaleAdvice, advise_scale
+from probe._analysis.compare import Comparison, compare_runs
+from probe._analysis.findings import find
+from probe._core.stats import History
+from probe._findings.finding import Findings
+from probe._report.frame import to_pandas
+from probe._report.run_table import describe_run, extent
+from probe._report.tensorboard import export
+from probe._storage.folder import find_runs
+from probe._storage.run_data import RunData, read_streams
+from probe._storage.stream import Stream
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from probe._analysis.advice import ScaleAdvice
 
 
 class Run:
@@ -48,75 +52,16 @@ class Run:
     replicas: list[int]
 
     def __init__(self, streams: Sequence[Stream]) -> None:
-        self._streams = sorted(streams, key=_replica_of)
-        about = self._streams[0].about
-        self.target = about.get("target", "float16")
-        self.label = about.get("label", "")
-        self._compute_dtype: str | None = about.get("compute_dtype")
-        self.replicas = [_replica_of(stream) for stream in self._streams]
-        self.dropped = max(stream.dropped for stream in self._streams)
-
-        self._series: dict[str, list[tuple[int, int, str | None]]] = {}
-        for index, stream in enumerate(self._streams):
-            for number, (name, dtype) in stream.series.items():
-                self._series.setdefault(name, []).append((index, number, dtype))
-        self.names = list(self._series)
-
-        tables = [stream.step_table() for stream in self._streams]
-        self.steps = np.unique(np.concatenate([table["step"] for table in tables]))
-        self._positions = [np.searchsorted(self.steps, table["step"]) for table in tables]
-        self._merge_step_tables(tables)
-
-    def _merge_step_tables(self, tables: list[np.ndarray]) -> None:
-        count = len(self.steps)
-        self.loss, self.loss_scale = np.zeros(count), np.ones(count)
-        first_flags, any_flags = np.zeros((2, count), np.uint8)
-        self._nonfinite_by_replica = np.zeros((len(tables), count), bool)
-        for marks, table, at in zip(
-            self._nonfinite_by_replica, tables, self._positions, strict=True
-        ):
-            marks[at] = table["flags"] & chunks.NONFINITE_GRADIENT != 0
-        for table, at in zip(tables[::-1], self._positions[::-1], strict=True):
-            with np.errstate(invalid="ignore"):
-                self.loss[at] += table["loss"]
-            self.loss_scale[at], first_flags[at] = table["loss_scale"], table["flags"]
-            any_flags[at] |= table["flags"]
-        self._nonfinite_gradient = np.asarray(self._nonfinite_by_replica.any(axis=0))
-        self._has_loss = any_flags & chunks.HAS_LOSS != 0
-        self._optimizer_skips = any_flags & chunks.OPTIMIZER_SKIPS != 0
-        # Keras 3 decides on the first replica's gradients alone. Any other scaler shows that it
-        # skipped a step by lowering the scale.
-        skip_flags = chunks.NONFINITE_GRADIENT | chunks.OPTIMIZER_SKIPS
-        skipped = first_flags & skip_flags == skip_flags
-        backed_off = (np.diff(self.steps) == 1) & (self.loss_scale[1:] < self.loss_scale[:-1])
-        skipped[:-1] |= backed_off & self._nonfinite_gradient[:-1]
-        self.applied = ~skipped
+        data = self._data = RunData(streams)
+        self.steps, self.loss, self.loss_scale = data.steps, data.loss, data.loss_scale
+        self.applied, self.names, self.dropped = data.applied, data.names, data.dropped
+        self.target, self.label, self.replicas = data.target, data.label, data.replicas
 
     def __getitem__(self, name: str) -> History:
-        if name not in self._series:
-            close = difflib.get_close_matches(str(name), self.names, cutoff=0.4)
-            hint = f"did you mean {' or '.join(map(repr, close))}?" if close else "see run.names"
-            raise KeyError(f"this run has no tensor {name!r}; {hint}")
-        return merge_histories(self._parts(name), len(self.steps))
-
-    def _parts(self, name: str) -> Iterator[History]:
-        for index, number, dtype in self._series[name]:
-            if dtype is not None:
-                at, records = self._streams[index].records(number)
-                positions, code = self._positions[index][at], dtype_code(dtype, name)
-                yield history_from_records(len(self.steps), positions, records, code)
-
-    def _dtype(self, name: str) -> str | None:
-        """The dtype a tensor was recorded in; None for a variable that never had a gradient."""
-        return next((dtype for _, _, dtype in self._series[name] if dtype), None)
-
-    def _saved_findings(self) -> Findings:
-        """What `explain` found while the run was being recorded."""
-        saved = (Finding(**fields) for stream in self._streams for fields in stream.findings)
-        return Findings(dict.fromkeys(saved))
+        return self._data[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._series
+        return name in self._data
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
@@ -124,25 +69,21 @@ class Run:
     @property
     def damage(self) -> list[str]:
         """What was found torn or corrupt on disk."""
-        return [damage for stream in self._streams for damage in stream.damage]
+        return self._data.damage
 
     def replica(self, replica: int) -> Run:
         """What one of `replicas` recorded."""
         if replica not in self.replicas:
             raise ValueError(f"this run has no replica {replica!r}; it has {self.replicas}")
-        return Run([self._streams[self.replicas.index(replica)]])
+        return Run([self._data.streams[self.replicas.index(replica)]])
 
     def findings(self) -> Findings:
         """What went wrong, where, and what to change; worst first."""
-        from probe._analysis.findings import find
-
-        return find(self)
+        return find(self._data)
 
     def advise_scale(self, *, target: str | None = None) -> ScaleAdvice:
         """The safe loss scales and the best, what each would lose, and which formats would fit."""
-        from probe._analysis.advice import advise_scale
-
-        return advise_scale(self, target)
+        return advise_scale(self._data, target)
 
     def plot_histogram(
         self,
@@ -156,61 +97,63 @@ class Run:
 
         `name` is a tensor's, or a glob such as "act/*". `scaled=False` divides the loss scale out.
         """
-        from probe._report.pictures import plot_histogram
-
-        return plot_histogram(self, name, step, scaled, ax)
+        return _pictures().plot_histogram(self._data, name, step, scaled, ax)
 
     def plot_timeline(
         self, name: str | None = None, *, scaled: bool = True, ax: Axes | None = None
     ) -> Figure:
         """Exponent against step, with the target's limits, the loss scale and skipped steps."""
-        from probe._report.pictures import plot_timeline
-
-        return plot_timeline(self, name, scaled, ax)
+        return _pictures().plot_timeline(self._data, name, scaled, ax)
 
     def plot_layers(self, *, scaled: bool = True, ax: Axes | None = None) -> Figure:
         """Layer against step, which shows where trouble began."""
-        from probe._report.pictures import plot_layers
-
-        return plot_layers(self, scaled, ax)
+        return _pictures().plot_layers(self._data, scaled, ax)
 
     def to_tensorboard(self, folder: str | os.PathLike[str]) -> None:
         """Write scalars, exponent histograms and findings as TensorBoard events."""
-        from probe._report.tensorboard import export
-
-        export(self, Path(folder))
+        export(self._data, Path(folder))
 
     def to_pandas(self, names: Sequence[str] | None = None) -> pandas.DataFrame:
         """A row for each step and tensor that has data, with everything but the histogram."""
-        from probe._report.frame import to_pandas
-
-        return to_pandas(self, names)
+        return to_pandas(self._data, names)
 
     def __str__(self) -> str:
-        from probe._report.run_table import describe_run
-
-        return describe_run(self)
+        return describe_run(self._data)
 
     def __repr__(self) -> str:
-        from probe._report.run_table import extent
-
         label = f" {self.label!r}" if self.label else ""
-        return f"<Run{label}: {extent(self)}>"
+        return f"<Run{label}: {extent(self._data)}>"
 
 
-def _replica_of(stream: Stream) -> int:
-    return stream.about.get("replica", 0)
+def _pictures() -> ModuleType:
+    """Matplotlib takes a second to import."""
+    return importlib.import_module("probe._report.pictures")
 
 
 def load(logdir: str | os.PathLike[str]) -> Run:
     """Open the newest run in a log folder. It may still be being written."""
-    return _open(folder.find_runs(logdir)[-1])
+    return Run(read_streams(find_runs(logdir)[-1]))
 
 
 def runs(logdir: str | os.PathLike[str]) -> list[Run]:
     """Open every run in a log folder, oldest first."""
-    return [_open(run) for run in folder.find_runs(logdir)]
+    return [Run(read_streams(run)) for run in find_runs(logdir)]
 
 
-def _open(run: Path) -> Run:
-    return Run([read_stream([SavedFile(path)]) for path in folder.stream_paths(run)])
+def compare(
+    a: Run | str | os.PathLike[str], b: Run | str | os.PathLike[str], *, tolerance: float = 0.1
+) -> Comparison:
+    """Find where two runs' gradients first part, in which layer, and by how much.
+
+    Each is a `Run` or a log folder. Loss scales are divided out. Gradients part when their size
+    differs by more than `tolerance`, relatively, or their share of zeros does. Start both runs from
+    the same weights and feed them the same batches.
+    """
+    return compare_runs(data_of(a, "a"), data_of(b, "b"), tolerance)
+
+
+def data_of(source: object, label: str = "run") -> RunData:
+    run = load(source) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(run, Run):
+        raise TypeError(f"{label} must be a Run or a log folder, not {source!r}")
+    return run._data

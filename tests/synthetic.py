@@ -7,7 +7,9 @@ import numpy as np
 
 import probe
 from probe._core import record
+from probe._core.roles import Role, role_of
 from probe._core.warn import WarnOnce
+from probe._run import data_of
 from probe._storage import chunks, folder
 from probe._storage.writer import StreamWriter
 
@@ -58,7 +60,7 @@ def write_stream(
     losses = np.broadcast_to(np.array(loss, object), len(steps))  # None where none was given
     table["step"], table["loss"], table["loss_scale"] = steps, losses.astype(float), scale
     table["flags"] = chunks.OPTIMIZER_SKIPS * skips | chunks.HAS_LOSS * np.not_equal(losses, None)
-    is_gradient = np.array([name.startswith("grad/") for name in tensors], bool)
+    is_gradient = np.array([role_of(name) is Role.GRADIENT for name in tensors], bool)
     for start in range(0, len(steps), 500):
         part = table[start : start + 500]
         rows = np.zeros((len(part), len(series), record.WIDTH), np.int64)
@@ -107,14 +109,14 @@ def window(run, start, stop):
             kept = slice(*np.searchsorted(at, [start, stop]))
             return at[kept] - start, records[kept]
 
-    return probe.Run([Window(stream) for stream in run._streams])
+    return probe.Run([Window(stream) for stream in data_of(run).streams])
 
 
 def without_taps(run):
     """The run as it would have been recorded without activations=True."""
     streams = [
         dataclasses.replace(s, series={n: v for n, v in s.series.items() if v[0][:5] == "grad/"})
-        for s in run._streams
+        for s in data_of(run).streams
     ]
     return probe.Run(streams)
 

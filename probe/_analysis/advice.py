@@ -6,7 +6,6 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,11 +14,10 @@ from probe._analysis.cast import Zones, highest_bits, range_error
 from probe._analysis.reading import histories
 from probe._analysis.spectrum import Spectra, Spectrum
 from probe._core.formats import TARGETS, Format, target_format
+from probe._core.roles import Role, is_scaled, role_of
 from probe._core.tables import share
 from probe._core.text import table
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 TOLERATED_ERROR = _TOLERATED_FLUSH = 0.01
 _HEADROOM_BITS, _UNTAPPED_BITS = 3, 1
@@ -73,7 +71,7 @@ class ScaleAdvice:
         return "\n\n".join(parts)
 
 
-def advise_scale(run: Run, target: str | None) -> ScaleAdvice:
+def advise_scale(run: RunData, target: str | None) -> ScaleAdvice:
     format = target_format(run.target if target is None else target)
     spectra = Spectra(run)
     for name, history in histories(run, "weighing loss scales"):
@@ -83,7 +81,7 @@ def advise_scale(run: Run, target: str | None) -> ScaleAdvice:
 
 def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
     tensors = _without_noise([tensor for tensor in spectra.tensors if tensor.peak])
-    gradients = [tensor for tensor in tensors if names.is_scaled(tensor.name)]
+    gradients = [tensor for tensor in tensors if is_scaled(tensor.name)]
     caveats = _caveats(spectra)
     if flushed_below := _flushed_below(spectra, gradients):
         caveats.append(
@@ -98,7 +96,7 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
 
     top = _highest(spectra, gradients, target)
     safe = _safe_bits(gradients, target, top)
-    has_taps = any(names.role(t.name) == names.ACTIVATION_GRADIENT for t in gradients)
+    has_taps = any(role_of(t.name) is Role.ACTIVATION_GRADIENT for t in gradients)
     headroom = _HEADROOM_BITS + (0 if has_taps else _UNTAPPED_BITS)
     bits = top - headroom
     if len(safe):
@@ -130,15 +128,15 @@ def _safe_bits(gradients: list[Spectrum], target: Format, top: int) -> np.ndarra
 
 def _without_noise(tensors: list[Spectrum]) -> list[Spectrum]:
     """Without the biases whose true gradient is zero, and which hold only rounding noise."""
-    largest = max((t.peak for t in tensors if names.role(t.name) == names.GRADIENT), default=0)
+    largest = max((t.peak for t in tensors if role_of(t.name) is Role.GRADIENT), default=0)
     return [t for t in tensors if not (names.is_bias(t.name) and t.peak < _NOISE * largest)]
 
 
 def _flushed_below(spectra: Spectra, gradients: list[Spectrum]) -> float | None:
     """An unscaled size that the gradients were under, if nearly all of them were flushed."""
     run, half = spectra.run, TARGETS["float16"]
-    recorded = [n for n in run.names if names.is_scaled(n) and run._dtype(n)]
-    if run._compute_dtype != half.name or not recorded or not spectra.sound.any():
+    recorded = [n for n in run.names if is_scaled(n) and run.dtype(n)]
+    if run.compute_dtype != half.name or not recorded or not spectra.sound.any():
         return None
     scale = spectra.scale[spectra.sound].max()
     peak = max((tensor.peak for tensor in gradients), default=0)
@@ -153,8 +151,8 @@ def _highest(spectra: Spectra, gradients: list[Spectrum], target: Format) -> int
     top = highest_bits(max(tensor.peak for tensor in gradients), target)
     # A step that overflowed shows a limit, even in a tensor that was not recorded.
     end = spectra.failure.onset if spectra.failure else None
-    overflowed = spectra.scale[:end][spectra.run._nonfinite_gradient[:end]]
-    if len(overflowed) and spectra.run._compute_dtype == target.name:
+    overflowed = spectra.scale[:end][spectra.run.nonfinite_gradient[:end]]
+    if len(overflowed) and spectra.run.compute_dtype == target.name:
         top = min(top, math.ceil(math.log2(overflowed.min())) - 1)
     return top
 
@@ -164,7 +162,7 @@ def _caveats(spectra: Spectra) -> list[str]:
     if spectra.failure:
         step = run.steps[spectra.failure.onset]
         caveats.append(f"Steps from {step:,} on are left out: they are non-finite. See findings().")
-    if not any(names.role(name) == names.ACTIVATION_GRADIENT for name in run.names):
+    if not any(role_of(name) is Role.ACTIVATION_GRADIENT for name in run.names):
         caveats.append(
             "Only weight gradients were recorded. Activation gradients are usually smaller and "
             "underflow first: record with activations=True before choosing a low scale."
@@ -189,7 +187,7 @@ def _at_best(tensors: Sequence[Spectrum], target: Format) -> Outcome:
     top = highest_bits(max(tensor.peak for tensor in tensors), target)
     # In 16 bits no one scales an activation, and bfloat16's gradients need no scale either.
     is_unscaled = target.name == "bfloat16" or (
-        target.name == "float16" and not names.is_scaled(tensors[0].name)
+        target.name == "float16" and not is_scaled(tensors[0].name)
     )
     return _outcome(tensors, target, 0 if is_unscaled else top, top)
 

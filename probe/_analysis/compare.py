@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import os
 import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,11 +13,11 @@ import numpy as np
 from probe._analysis import names
 from probe._analysis.cast import ENERGY
 from probe._analysis.matching import match
-from probe._analysis.names import counted, number
 from probe._analysis.reading import usable_scale, with_progress
 from probe._core.record import EXPONENTS
-from probe._core.text import printable, table
-from probe._run import Run, load
+from probe._core.roles import Role, is_scaled, role_of
+from probe._core.text import counted, number, printable, table
+from probe._storage.run_data import RunData
 
 _NOISE = 1e-2
 # Under this many values, one crossing into the next bin moves the estimated norm too far.
@@ -69,23 +68,14 @@ class _Measures(NamedTuple):
     values: np.ndarray
 
 
-def compare(
-    a: Run | str | os.PathLike[str], b: Run | str | os.PathLike[str], *, tolerance: float = 0.1
-) -> Comparison:
-    """Find where two runs' gradients first part, in which layer, and by how much.
-
-    Each is a `Run` or a log folder. Loss scales are divided out. Gradients part when their size
-    differs by more than `tolerance`, relatively, or their share of zeros does. Start both runs from
-    the same weights and feed them the same batches.
-    """
-    a, b = _as_run(a, "a"), _as_run(b, "b")
+def compare_runs(a: RunData, b: RunData, tolerance: float) -> Comparison:
     if not isinstance(tolerance, numbers.Real) or not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a number from 0 up, such as 0.1, not {tolerance!r}")
     steps, in_a, in_b = np.intersect1d(a.steps, b.steps, return_indices=True)
     if not len(steps):
         raise ValueError(f"the runs share no step: a has {_span(a)}, and b has {_span(b)}")
     pairs = match(a.names, b.names, lambda n: _size(a, n), lambda n: _size(b, n))
-    if not any(map(names.is_scaled, pairs)):
+    if not any(map(is_scaled, pairs)):
         raise ValueError(
             f"the runs share no gradient, by name or by size: a has {a.names[:3]}, "
             f"and b has {b.names[:3]}"
@@ -97,12 +87,12 @@ def compare(
         ours, theirs = _measure(a, name, in_a), _measure(b, pairs[name], in_b)
         is_noise = (np.maximum(ours.largest, theirs.largest) < floor) & names.is_bias(name)
         differences.append(_differ(name, pairs[name], ours, theirs, steps, is_noise, tolerance))
-        if names.role(name) == names.GRADIENT:
+        if role_of(name) is Role.GRADIENT:
             # Far below its kernel's and the rest, a bias's gradient is rounding noise.
             np.maximum(largest, ours.largest, out=largest)
             floor = _NOISE * np.maximum(ours.largest, largest / 10)
     differences.sort(key=_rank)
-    first = next((d.step for d in differences if names.is_scaled(d.name)), None)
+    first = next((d.step for d in differences if is_scaled(d.name)), None)
     return Comparison(
         first,
         len(steps),
@@ -114,31 +104,23 @@ def compare(
     )
 
 
-def _as_run(source: object, label: str) -> Run:
-    if isinstance(source, str | os.PathLike):
-        return load(source)
-    if not isinstance(source, Run):
-        raise TypeError(f"{label} must be a Run or a log folder, not {source!r}")
-    return source
-
-
-def _span(run: Run) -> str:
+def _span(run: RunData) -> str:
     return f"steps {run.steps[0]:,} to {run.steps[-1]:,}" if len(run.steps) else "none"
 
 
-def _size(run: Run, name: str) -> int:
+def _size(run: RunData, name: str) -> int:
     return int(run[name].size.max(initial=0))
 
 
-def _unmatched(run: Run, matched: set[str], other: Run) -> tuple[str, ...]:
+def _unmatched(run: RunData, matched: set[str], other: RunData) -> tuple[str, ...]:
     """Taps are left out if the other run has none."""
-    roles = {names.GRADIENT, *map(names.role, other.names)}
-    return tuple(n for n in run.names if n not in matched and names.role(n) in roles)
+    roles = {Role.GRADIENT, *map(role_of, other.names)}
+    return tuple(n for n in run.names if n not in matched and role_of(n) in roles)
 
 
-def _measure(run: Run, name: str, chosen: np.ndarray) -> _Measures:
+def _measure(run: RunData, name: str, chosen: np.ndarray) -> _Measures:
     history = run[name]
-    scale = usable_scale(run) if names.is_scaled(name) else 1.0
+    scale = usable_scale(run) if is_scaled(name) else 1.0
     # The largest value is known exactly, which makes the norm of a scalar exact.
     top = np.clip(np.frexp(history.max_abs)[1] - 1, EXPONENTS[0], EXPONENTS[-1]) - EXPONENTS[0]
     rest = np.einsum("sb,b->s", history.histogram, ENERGY) - ENERGY[top] * (history.max_abs > 0)
@@ -207,7 +189,7 @@ def _rank(difference: Difference) -> tuple[float, bool, float]:
 
 
 def _notes(
-    a: Run, b: Run, in_a: np.ndarray, in_b: np.ndarray, first: int | None, tolerance: float
+    a: RunData, b: RunData, in_a: np.ndarray, in_b: np.ndarray, first: int | None, tolerance: float
 ) -> list[str]:
     notes, steps = [], a.steps[in_a]
     ours, theirs = a.loss[in_a], b.loss[in_b]
@@ -219,7 +201,7 @@ def _notes(
             f"The losses part at step {steps[at]:,}: {number(ours[at])} in a, "
             f"{number(theirs[at])} in b."
         )
-    if first == 0 and not (a._nonfinite_gradient[0] or b._nonfinite_gradient[0]):
+    if first == 0 and not (a.nonfinite_gradient[0] or b.nonfinite_gradient[0]):
         notes.append(
             "No update comes before step 0, so if the weights and the batch were the same, the "
             "loss, its scaling or the precision differs."
@@ -236,7 +218,7 @@ def _notes(
 
 def _describe(comparison: Comparison) -> str:
     steps, tensors = counted(comparison.steps_compared, "step"), comparison.tensors
-    gradients = [d for d in tensors if names.is_scaled(d.name)]
+    gradients = [d for d in tensors if is_scaled(d.name)]
     if comparison.step is None:
         lines = [f"The gradients agree to within {comparison.tolerance * 100:g}% over {steps}."]
     else:

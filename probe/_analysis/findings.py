@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from probe._analysis.growth import growth
 from probe._analysis.non_finite import non_finite
@@ -13,16 +12,14 @@ from probe._analysis.skips import skips
 from probe._analysis.small_gradients import missing_gradients, small_gradients
 from probe._analysis.survey import Survey
 from probe._findings.finding import SEVERITIES, Finding, Findings
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 _RULES = (non_finite, skips, growth, small_gradients, missing_gradients)
 # Errors of explain's that make no gradient zero or non-finite.
 _NOT_CAUSES = {"broadcast", "gradient-cut", "no-gradient", "update-lost", "integers-merged"}
 
 
-def find(run: Run) -> Findings:
+def find(run: RunData) -> Findings:
     survey = Survey(run)
     for name, history in histories(run, "looking for problems"):
         survey.add(name, history)
@@ -32,7 +29,7 @@ def find(run: Run) -> Findings:
 def conclude(survey: Survey) -> Findings:
     """The findings of a survey to which every tensor has been added."""
     seen = [finding for rule in _RULES for finding in rule(survey)] if len(survey.run.steps) else []
-    return _merge(seen, survey.run._saved_findings())
+    return _merge(seen, survey.run.saved_findings())
 
 
 def _merge(symptoms: Iterable[Finding], saved: Findings) -> Findings:

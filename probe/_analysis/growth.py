@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from probe._analysis import names
-from probe._analysis.names import counted, number
 from probe._analysis.survey import Survey, Tensor
 from probe._analysis.trend import Climb
+from probe._core.roles import is_scaled, role_of
+from probe._core.text import counted, number
 from probe._findings.finding import Finding
 
 
@@ -17,7 +18,7 @@ def growth(survey: Survey) -> Iterator[Finding]:
     climbing = [(t, t.climb) for t in survey.tensors if t.climb and _stands_out(survey, t, t.climb)]
     if climbing:
         # Growing activations make gradients grow, not the other way round.
-        tensor, climb = max(climbing, key=lambda c: (not names.is_scaled(c[0].name), c[1].high))
+        tensor, climb = max(climbing, key=lambda c: (not is_scaled(c[0].name), c[1].high))
         yield _climbing(survey, tensor, climb, len(climbing) - 1)
     elif survey.is_prediction:
         yield from _past_the_target(survey)
@@ -25,15 +26,15 @@ def growth(survey: Survey) -> Iterator[Finding]:
 
 def _stands_out(survey: Survey, tensor: Tensor, climb: Climb) -> bool:
     """Behind a head that starts at zero, gradients climb only to where the head's already are."""
-    if not names.is_scaled(tensor.name) or survey.is_scale_dynamic:
+    if not is_scaled(tensor.name) or survey.is_scale_dynamic:
         return True
-    largest = survey.pools[names.role(tensor.name)].max_abs
+    largest = survey.pools[role_of(tensor.name)].max_abs
     return bool(climb.high > largest[: climb.start + 1].max())
 
 
 def _climbing(survey: Survey, tensor: Tensor, climb: Climb, others: int) -> Finding:
     limit, start, stop = survey.format, survey.step(climb.start), survey.step(climb.stop)
-    unscaled = "unscaled " * (names.is_scaled(tensor.name) and survey.is_scale_dynamic)
+    unscaled = "unscaled " * (is_scaled(tensor.name) and survey.is_scale_dynamic)
     message = (
         f"{tensor.name} is climbing toward overflow: its largest {unscaled}value rose from "
         f"{number(climb.low)} at step {start:,} to {number(climb.high)} at step {stop:,}, and "
@@ -45,7 +46,7 @@ def _climbing(survey: Survey, tensor: Tensor, climb: Climb, others: int) -> Find
         message += f" At this rate it is predicted to get there near step {arrival:,}."
     if others:
         message += f" The same goes for {counted(others, 'other tensor')}."
-    if names.is_scaled(tensor.name):
+    if is_scaled(tensor.name):
         fix = "lower the learning rate, or the loss scale if it is fixed."
     else:
         fix = "normalise that layer's input, add weight decay, or run it in float32 or bfloat16."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
-from probe._analysis import names
+from probe._core.roles import path_of, role_of
 
 _NUMBERING = re.compile(r"(_\d+)?(#\d+)?$")
 
@@ -15,8 +15,8 @@ def match(
 ) -> dict[str, str]:
     """For each name of `a` that has one, its partner in `b`."""
     pairs: dict[str, str] = {}
-    for role in dict.fromkeys(map(names.role, a)):
-        left, right = ([name for name in side if names.role(name) == role] for side in (a, b))
+    for role in dict.fromkeys(map(role_of, a)):
+        left, right = ([name for name in side if role_of(name) is role] for side in (a, b))
         pairs |= _by_name(left, right)
         taken = set(pairs.values())
         left, right = [n for n in left if n not in pairs], [n for n in right if n not in taken]
@@ -50,6 +50,6 @@ def _by_name(left: list[str], right: list[str]) -> dict[str, str]:
 def _groups(tensors: list[str], depth: int) -> dict[tuple[str, ...], list[str]]:
     groups: dict[tuple[str, ...], list[str]] = {}
     for name in tensors:
-        key = tuple(_NUMBERING.sub("", part) for part in names.path(name).split("/")[-depth:])
+        key = tuple(_NUMBERING.sub("", part) for part in path_of(name).split("/")[-depth:])
         groups.setdefault(key, []).append(name)
     return groups

@@ -8,9 +8,10 @@ import numpy as np
 
 from probe._analysis import names
 from probe._analysis.failure import Failure, bad_losses
-from probe._analysis.names import counted, number
 from probe._analysis.origin import Origin, nonfinite_origin
 from probe._analysis.survey import Survey
+from probe._core.roles import Role, is_scaled
+from probe._core.text import counted, number
 from probe._findings.finding import Finding
 
 EXPLAIN = "probe.explain(step, *batch) names the op and the source line."
@@ -45,7 +46,7 @@ def _failure(survey: Survey, failure: Failure) -> Finding:
     sentences = [_what(survey, failure, origin, is_forward)]
     scale = run.loss_scale[failure.onset :]
     if scale.min() < min(scale[0], 1) or scale[0] > 1 >= run.loss_scale[failure.telling]:
-        skipped = np.count_nonzero(run._nonfinite_gradient[failure.onset :])
+        skipped = np.count_nonzero(run.nonfinite_gradient[failure.onset :])
         sentences.append(
             f"The loss scaler skipped {skipped:,} of {counted(len(scale), 'step')}, and its scale "
             f"collapsed from {number(scale[0])} to {number(scale.min())}."
@@ -81,7 +82,7 @@ def _what(survey: Survey, failure: Failure, origin: Origin | None, is_forward: b
 
 
 def _fix(survey: Survey, origin: Origin | None, loss: float) -> str:
-    is_half = survey.run._compute_dtype in ("float16", "bfloat16")
+    is_half = survey.run.compute_dtype in ("float16", "bfloat16")
     if origin and origin.is_forward:
         advice = "check that layer's inputs, constants and weights"
         advice += ', or give it dtype="float32".' if is_half else "."
@@ -92,18 +93,18 @@ def _fix(survey: Survey, origin: Origin | None, loss: float) -> str:
             "look for an infinite derivative (sqrt, log or a division at zero, an overflow in the "
             "branch that tf.where discards), or a loss that is summed instead of averaged."
         )
-    if not survey.of_role(names.ACTIVATION):
+    if not survey.of_role(Role.ACTIVATION):
         advice += " Record with activations=True to see the layer."
     return f"{advice} {EXPLAIN}"
 
 
 def _only_overflowed(survey: Survey, index: int) -> bool:
     """Too high a scale makes an inf first; a bad derivative usually makes only NaN."""
-    return any(tensor.infs[index] for tensor in survey.tensors if names.is_scaled(tensor.name))
+    return any(tensor.infs[index] for tensor in survey.tensors if is_scaled(tensor.name))
 
 
 def _replicas(survey: Survey, index: int) -> str:
-    marks = survey.run._nonfinite_by_replica[:, index]
+    marks = survey.run.nonfinite_by_replica[:, index]
     spoilt = [str(replica) for replica in np.array(survey.run.replicas)[marks]]
     return "" if marks.all() or not spoilt else f"replica {', '.join(spoilt)}"
 
@@ -118,7 +119,7 @@ def _passing_loss(survey: Survey) -> Finding | None:
         f"The loss was {_spelt(survey.run.loss[bad[0]])} at step {step:,}, and non-finite in "
         f"{len(bad):,} of {counted(len(survey.run.steps), 'step')}."
     )
-    if survey.run._nonfinite_gradient[bad[0]]:
+    if survey.run.nonfinite_gradient[bad[0]]:
         fix = f"check that step's batch; no loss scale mends a forward pass. {EXPLAIN}"
     else:
         message += " Its gradients were finite."
@@ -130,7 +131,7 @@ def _passing_loss(survey: Survey) -> Finding | None:
 def _passing_activation(survey: Survey) -> Finding | None:
     """An activation was non-finite, and did not spoil the loss."""
     starts = {}
-    for tensor in survey.of_role(names.ACTIVATION):
+    for tensor in survey.of_role(Role.ACTIVATION):
         is_mask = tensor.infs.first == tensor.present.first and tensor.has_harmless_infs
         firsts = [tensor.nans.first, None if is_mask else tensor.infs.first]
         if known := [first for first in firsts if first is not None]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from probe._analysis import names
 from probe._analysis.survey import Survey, Tensor
+from probe._core.roles import Role, path_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def nonfinite_origin(survey: Survey, index: int) -> Origin | None:
 
 
 def _forward_origin(survey: Survey, index: int) -> Origin | None:
-    layers = [tensor for tensor in survey.of_role(names.ACTIVATION) if tensor.present[index]]
+    layers = [tensor for tensor in survey.of_role(Role.ACTIVATION) if tensor.present[index]]
     # An inf that the next layer makes finite again may be a mask's, so start from a NaN or from
     # the model's output, and go back for as long as the layers are spoilt.
     at = next((at for at, layer in enumerate(layers) if layer.nans[index]), len(layers) - 1)
@@ -39,14 +40,14 @@ def backward_origin(
 ) -> Origin | None:
     """The spoilt gradient nearest the loss. A tap's gradient is made by the layer after it."""
     source = "the loss"
-    for tap in survey.of_role(names.ACTIVATION_GRADIENT):
+    for tap in survey.of_role(Role.ACTIVATION_GRADIENT):
         if not tap.present[index]:
             continue
-        layer = f"layer {names.path(tap.name)}"
+        layer = f"layer {path_of(tap.name)}"
         if is_spoilt(tap):
             return Origin(tap, f"backward pass, from {source} into {layer}")
         source = layer
-    spoilt = [tensor for tensor in survey.of_role(names.GRADIENT) if is_spoilt(tensor)]
+    spoilt = [tensor for tensor in survey.of_role(Role.GRADIENT) if is_spoilt(tensor)]
     if not spoilt:
         return None
     return Origin(spoilt[-1], names.variables([tensor.name for tensor in reversed(spoilt)]))

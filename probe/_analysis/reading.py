@@ -6,14 +6,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from probe._core.stats import History
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 T = TypeVar("T")
 
@@ -23,14 +21,14 @@ _QUIET_SECONDS, _TERMINAL_SECONDS, _LOG_SECONDS = 2.0, 0.2, 10.0
 
 
 def histories(
-    run: Run, doing: str, names: Sequence[str] | None = None
+    run: RunData, doing: str, names: Sequence[str] | None = None
 ) -> Iterator[tuple[str, History]]:
     chosen = run.names if names is None else names
     for name in with_progress(chosen, doing, run):
         yield name, run[name]
 
 
-def with_progress(items: Sequence[T], doing: str, run: Run) -> Iterator[T]:
+def with_progress(items: Sequence[T], doing: str, run: RunData) -> Iterator[T]:
     """Count the items off on stderr, once the work has turned out to be slow."""
     if (
         threading.current_thread() is not threading.main_thread()
@@ -52,13 +50,13 @@ def with_progress(items: Sequence[T], doing: str, run: Run) -> Iterator[T]:
             print(" " * len(line), end="\r", file=sys.stderr, flush=True)
 
 
-def usable_scale(run: Run) -> np.ndarray:
+def usable_scale(run: RunData) -> np.ndarray:
     """The loss scale, with 1 where it has itself run out of range and cannot be divided by."""
     scale = run.loss_scale
     return np.where(np.isfinite(scale) & (scale > 1e-200), scale, 1.0)
 
 
-def scale_exponents(run: Run) -> np.ndarray:
+def scale_exponents(run: RunData) -> np.ndarray:
     """How many bins the loss scale has moved each step's gradients, to the nearest."""
     return np.rint(np.log2(usable_scale(run))).astype(np.int64)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from probe._analysis.failure import bad_losses, lone_overflows
-from probe._analysis.names import counted, number
 from probe._analysis.non_finite import EXPLAIN
 from probe._analysis.origin import nonfinite_origin
 from probe._analysis.survey import Survey
+from probe._core.text import counted, number
 from probe._findings.finding import Finding
 
 _FALL = 2**8
@@ -19,7 +19,7 @@ _LONE_OVERFLOWS = 8
 
 
 def skips(survey: Survey) -> Iterator[Finding]:
-    bad = survey.run._nonfinite_gradient
+    bad = survey.run.nonfinite_gradient
     if survey.failure or not bad.any() or bad_losses(survey.run)[bad].all():
         return
     if finding := _frequent(survey) or _falling(survey) or _one_replica(survey):
@@ -32,7 +32,7 @@ def _where(survey: Survey, index: int) -> str:
 
 
 def _falling(survey: Survey) -> Finding | None:
-    bad, scale = survey.run._nonfinite_gradient, survey.scale
+    bad, scale = survey.run.nonfinite_gradient, survey.scale
     # A scaler may start far too high, so a fall counts from a scale that has worked, if any has.
     worked = scale if bad.all() else np.where(bad, 0, scale)
     top = int(np.argmax(worked))
@@ -49,7 +49,7 @@ def _falling(survey: Survey) -> Finding | None:
 
 
 def _frequent(survey: Survey) -> Finding | None:
-    bad, scale = survey.run._nonfinite_gradient, survey.scale
+    bad, scale = survey.run.nonfinite_gradient, survey.scale
     settled = int(np.argmin(bad))
     skipped = settled + np.flatnonzero(bad[settled:])
     share = len(skipped) / (len(bad) - settled)
@@ -74,7 +74,7 @@ def _frequent(survey: Survey) -> Finding | None:
 
 
 def _one_replica(survey: Survey) -> Finding | None:
-    bad = np.flatnonzero(survey.run._nonfinite_gradient)
+    bad = np.flatnonzero(survey.run.nonfinite_gradient)
     lone = lone_overflows(survey.run)[bad]
     if len(bad) < _LONE_OVERFLOWS or lone[0] < 0 or (lone != lone[0]).any():
         return None

@@ -15,12 +15,13 @@ from probe._analysis.convergence import (
     typical_loss,
 )
 from probe._analysis.failure import bad_losses
-from probe._analysis.names import counted, number
 from probe._analysis.non_finite import EXPLAIN
 from probe._analysis.origin import backward_origin
 from probe._analysis.reading import stretches
 from probe._analysis.survey import RECENT_STEPS, Survey
 from probe._analysis.underflow import scaling_remedy, underflow
+from probe._core.roles import Role, role_of
+from probe._core.text import counted, number
 from probe._findings.finding import Finding, Findings, Severity
 
 _OPENING_STEPS, _LASTING_STEPS = 3, 16
@@ -29,8 +30,8 @@ _UNUSED_SCALE, _UNUSED_GRADIENT = 1024, 1e-4
 
 
 def missing_gradients(survey: Survey) -> Iterator[Finding]:
-    variables = [tensor.name for tensor in survey.of_role(names.GRADIENT)]
-    missing = [name for name in variables if survey.run._dtype(name) is None]
+    variables = [tensor.name for tensor in survey.of_role(Role.GRADIENT)]
+    missing = [name for name in variables if survey.run.dtype(name) is None]
     if not missing:
         return
     fix = "look for a cast to an integer, a round or a NumPy call between them and the loss."
@@ -46,7 +47,7 @@ def missing_gradients(survey: Survey) -> Iterator[Finding]:
 
 def small_gradients(survey: Survey) -> Iterator[Finding]:
     """These rules describe forms of one trouble, so only the worst of them speaks."""
-    steps = np.flatnonzero(survey.sound & (survey.pools[names.GRADIENT].tensors > 0))
+    steps = np.flatnonzero(survey.sound & (survey.pools[Role.GRADIENT].tensors > 0))
     if len(steps):
         rules = (_all_zero, underflow, _scale_unused, _some_zero, _vanishing)
         found = [finding for rule in rules if (finding := rule(survey, steps))]
@@ -54,7 +55,7 @@ def small_gradients(survey: Survey) -> Iterator[Finding]:
 
 
 def _all_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
-    spans = stretches(survey.pools[names.GRADIENT].nonzero[steps] == 0)
+    spans = stretches(survey.pools[Role.GRADIENT].nonzero[steps] == 0)
     judged = [
         (severity, steps[start:stop])
         for start, stop in spans[(np.diff(spans)[:, 0] >= _LASTING_STEPS) | (spans[:, 0] == 0)]
@@ -69,7 +70,7 @@ def _all_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
     if loss is not None:
         message += f" The loss is {number(loss)}."
     kind, fix = "zero-gradients", "look for dead ReLUs, a saturated output or a clipped loss."
-    if survey.run._compute_dtype == "float16":
+    if survey.run.compute_dtype == "float16":
         if loss and abs(loss) * survey.scale[first] < SMALL_LOSS:
             kind, fix = scaling_remedy(survey, first)
             message += " The gradients of so small a loss underflow in float16."
@@ -87,7 +88,7 @@ def _judge_zeros(
     survey: Survey, before: np.ndarray, zero: np.ndarray, is_ongoing: bool
 ) -> Severity | None:
     loss = typical_loss(survey, zero)
-    is_half = survey.run._compute_dtype == "float16"
+    is_half = survey.run.compute_dtype == "float16"
     if is_from_start(survey, zero[0]):
         if not is_ongoing:
             return "warning" if len(zero) >= _LASTING_STEPS else None
@@ -115,7 +116,7 @@ def _scale_unused(survey: Survey, steps: np.ndarray) -> Finding | None:
         return None
     opening, recent = steps[:_LASTING_STEPS], steps[-_LASTING_STEPS:]
     loss, scale = typical_loss(survey, opening), survey.scale[opening].min()
-    largest = survey.pools[names.GRADIENT].max_abs[opening].max()
+    largest = survey.pools[Role.GRADIENT].max_abs[opening].max()
     if not loss or scale < _UNUSED_SCALE or has_improved(survey, recent):
         return None
     if not _UNUSED_GRADIENT * abs(loss) < largest < _UNUSED_GRADIENT * abs(loss) * scale:
@@ -132,10 +133,10 @@ def _scale_unused(survey: Survey, steps: np.ndarray) -> Finding | None:
 
 def _some_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
     recent = steps[-RECENT_STEPS:]
-    is_alive = survey.pools[names.GRADIENT].nonzero[recent] > 0
+    is_alive = survey.pools[Role.GRADIENT].nonzero[recent] > 0
     dead = [
         tensor
-        for tensor in survey.of_role(names.GRADIENT)
+        for tensor in survey.of_role(Role.GRADIENT)
         if len(tensor.recent) >= _LASTING_STEPS and not tensor.recent.any()
     ]
     if all(names.is_bias(t.name) for t in dead) or not is_alive.any():
@@ -145,14 +146,14 @@ def _some_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
     last = int(recent[is_alive][-1])
     where = names.variables([tensor.name for tensor in dead])
     origin = backward_origin(survey, last, lambda tensor: tensor.zero[last])
-    if origin and names.role(origin.tensor.name) == names.ACTIVATION_GRADIENT:
+    if origin and role_of(origin.tensor.name) is Role.ACTIVATION_GRADIENT:
         where = f"{origin.where}; {where}"
     message = (
         f"The gradient of {counted(len(dead), 'variable')} has been exactly zero for the last "
         f"{counted(min(len(t.recent) for t in dead), 'step')} or more, while others have one."
     )
     fix = "look for dead ReLUs, a saturated activation or an input that is always zero"
-    fix += ", or for underflow in float16." if survey.run._compute_dtype == "float16" else "."
+    fix += ", or for underflow in float16." if survey.run.compute_dtype == "float16" else "."
     return Finding("warning", "dead-variables", where, message, f"{fix} {EXPLAIN}")
 
 
@@ -162,9 +163,9 @@ def _vanishing(survey: Survey, steps: np.ndarray) -> Finding | None:
     recent = steps[-min(len(steps) // 4, RECENT_STEPS) :]
     if has_converged(survey, recent):
         return None
-    largest = survey.pools[names.GRADIENT].max_abs / survey.scale
+    largest = survey.pools[Role.GRADIENT].max_abs / survey.scale
     then, now = np.median(largest[steps[:_OPENING_STEPS]]), np.median(largest[recent])
-    variables = [t for t in survey.of_role(names.GRADIENT) if len(t.recent) >= _LASTING_STEPS]
+    variables = [t for t in survey.of_role(Role.GRADIENT) if len(t.recent) >= _LASTING_STEPS]
     levels = {t.name: np.quantile(t.recent[-len(recent) :], 0.9) for t in variables}
     faint = [n for n in levels if 0 < levels[n] < now * _FADE_IN_DEPTH and not names.is_bias(n)]
     if faint:

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probe._analysis import names
 from probe._analysis.failure import find_failure, sound_steps
 from probe._analysis.reading import scale_exponents, sums, usable_scale
+from probe._core.roles import is_scaled
 from probe._core.stats import History
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Spectrum:
 class Spectra:
     """Leaves out the steps that overflowed, and all from a failure on."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunData) -> None:
         self.run = run
         self.failure = find_failure(run)
         self.sound = sound_steps(run, self.failure)
@@ -40,7 +37,7 @@ class Spectra:
         self._kept, self._late = self.sound[self._starts], (self.sound & is_late)[self._starts]
 
     def add(self, name: str, history: History) -> None:
-        scaled = names.is_scaled(name)
+        scaled = is_scaled(name)
         parts = sums(history.histogram, self._starts, self._exponents * scaled)
         whole, late = parts[self._kept].sum(axis=0), parts[self._late].sum(axis=0)
         peaks = history.max_abs / self.scale if scaled else history.max_abs

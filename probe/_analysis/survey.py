@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probe._analysis import names
 from probe._analysis.failure import find_failure, sound_steps
 from probe._analysis.reading import usable_scale
 from probe._analysis.trend import Climb, find_climb
 from probe._core.formats import TARGETS, Format
+from probe._core.roles import Role, is_scaled, role_of
 from probe._core.stats import History
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 RECENT_STEPS = 64
 # A tensor is starved if its largest value is under this many of the format's smallest steps.
-_STARVED_QUANTA = {names.GRADIENT: 32, names.ACTIVATION_GRADIENT: 8}
+_STARVED_QUANTA = {Role.GRADIENT: 32, Role.ACTIVATION_GRADIENT: 8}
 
 
 class Marks:
@@ -66,10 +63,10 @@ class Pool:
 
 
 class Survey:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunData) -> None:
         self.run = run
         self.format = _format_at_risk(run)
-        self.is_prediction = run._compute_dtype != self.format.name
+        self.is_prediction = run.compute_dtype != self.format.name
         """True if the model does not compute in `format`."""
         self.scale = usable_scale(run)
         self.failure = find_failure(run)
@@ -79,24 +76,24 @@ class Survey:
 
     @functools.cached_property
     def is_scale_dynamic(self) -> bool:
-        return bool(self.run._optimizer_skips.any() or (self.scale[1:] != self.scale[:-1]).any())
+        return bool(self.run.optimizer_skips.any() or (self.scale[1:] != self.scale[:-1]).any())
 
     def step(self, index: int) -> int:
         return int(self.run.steps[index])
 
-    def of_role(self, role: str) -> list[Tensor]:
-        return [tensor for tensor in self.tensors if names.role(tensor.name) == role]
+    def of_role(self, role: Role) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if role_of(tensor.name) is role]
 
     def add(self, name: str, history: History) -> None:
         present = history.present & (history.size > 0)
         is_zero = present & (history.zeros == history.size)
         sound = np.flatnonzero(self.sound & present)
         peaks = history.max_abs[sound]
-        unscaled = peaks / self.scale[sound] if names.is_scaled(name) else peaks
+        unscaled = peaks / self.scale[sound] if is_scaled(name) else peaks
         # A dynamic scale climbs toward overflow on purpose.
         climb = find_climb(sound, unscaled if self.is_scale_dynamic else peaks, self.format)
         has_infs = history.infs > 0
-        is_mask = not names.is_scaled(name) and bool(has_infs[sound].any())
+        is_mask = role_of(name) is Role.ACTIVATION and bool(has_infs[sound].any())
         self.tensors.append(
             Tensor(
                 name,
@@ -110,11 +107,11 @@ class Survey:
                 climb,
             )
         )
-        if names.role(name) in self.pools:
+        if role_of(name) in self.pools:
             self._pool(name, history, present, is_zero)
 
     def _pool(self, name: str, history: History, present: np.ndarray, is_zero: np.ndarray) -> None:
-        pool, smallest = self.pools[names.role(name)], self.format.min_subnormal
+        pool, smallest = self.pools[role_of(name)], self.format.min_subnormal
         values = history.size - history.zeros - history.nans - history.infs
         small = self._below_normal(history)
         pool.tensors += present
@@ -130,7 +127,7 @@ class Survey:
             judged &= quanta == np.rint(quanta)
         pool.judged += judged
         pool.piled += judged & (2 * small > values)
-        pool.starved += judged & (history.max_abs < smallest * _STARVED_QUANTA[names.role(name)])
+        pool.starved += judged & (history.max_abs < smallest * _STARVED_QUANTA[role_of(name)])
 
     def _below_normal(self, history: History) -> np.ndarray:
         if self.format.name == self.run.target:
@@ -139,6 +136,6 @@ class Survey:
         return history.histogram[:, : max(bins, 0)].sum(axis=1)
 
 
-def _format_at_risk(run: Run) -> Format:
+def _format_at_risk(run: RunData) -> Format:
     """The model's own 16-bit format; for a float32 model, the one that the run asks about."""
-    return TARGETS.get(run._compute_dtype or "", TARGETS[run.target])
+    return TARGETS.get(run.compute_dtype or "", TARGETS[run.target])

@@ -6,8 +6,9 @@ import numpy as np
 
 from probe._analysis import names
 from probe._analysis.convergence import has_converged, has_improved, is_from_start
-from probe._analysis.names import number
 from probe._analysis.survey import RECENT_STEPS, Pool, Survey
+from probe._core.roles import Role, path_of
+from probe._core.text import number
 from probe._findings.finding import Finding, Severity
 
 _FEWEST_STEPS, _OPENING_STEPS = 3, 16
@@ -15,7 +16,7 @@ _NEARLY_ALWAYS = 0.9
 
 
 def underflow(survey: Survey, steps: np.ndarray) -> Finding | None:
-    weights, taps = survey.pools[names.GRADIENT], survey.pools[names.ACTIVATION_GRADIENT]
+    weights, taps = survey.pools[Role.GRADIENT], survey.pools[Role.ACTIVATION_GRADIENT]
     alive = steps[weights.nonzero[steps] > 0]
     if len(alive) < _FEWEST_STEPS:
         return None
@@ -77,10 +78,10 @@ def _small_share(survey: Survey, steps: np.ndarray) -> float:
 
 def _where(survey: Survey) -> str:
     """Nearest the loss first, since that is where a small gradient enters the format."""
-    taps = survey.of_role(names.ACTIVATION_GRADIENT)
+    taps = survey.of_role(Role.ACTIVATION_GRADIENT)
     if taps:
-        return f"backward pass, from the loss into layer {names.path(taps[0].name)}"
-    present = [t.name for t in reversed(survey.of_role(names.GRADIENT)) if t.present.count]
+        return f"backward pass, from the loss into layer {path_of(taps[0].name)}"
+    present = [t.name for t in reversed(survey.of_role(Role.GRADIENT)) if t.present.count]
     return names.variables(present)
 
 

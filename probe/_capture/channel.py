@@ -19,6 +19,7 @@ from probe._recording.options import Options
 from probe._run import Run
 from probe._storage import folder
 from probe._storage.chunks import NONFINITE_GRADIENT
+from probe._storage.run_data import RunData
 from probe._storage.stream import Stream
 from probe._storage.writer import SeriesKey, StreamWriter, warn_unwritable
 
@@ -92,9 +93,9 @@ class Channel:
         self.flush()
         return Run([w.everything() for w in self.writers.values()] or [Stream(dict(self.about))])
 
-    def recent(self) -> Run:
+    def recent(self) -> RunData:
         """The last few hundred steps that have been flushed."""
-        return Run([w.recent() for w in self.writers.values()] or [Stream(dict(self.about))])
+        return RunData([w.recent() for w in self.writers.values()] or [Stream(dict(self.about))])
 
 
 def _shared_job(logdir: Path) -> str | None:

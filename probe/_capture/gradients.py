@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from probe._core.formats import checked_scale
+from probe._scan.tensors import dense_values, is_tensorflow_value
 from probe._tf.private.variables import variable_path
-from probe._tf.tensors import dense_values, is_tensorflow_value
 
 
 def name_gradients(

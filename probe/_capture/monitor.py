@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 
+from probe._analysis.findings import find
 from probe._capture.channel import Channel
 from probe._capture.pacer import Pacer
 from probe._core.warn import logger
@@ -39,7 +40,7 @@ class Monitor:
                 channel.flush()
                 run = channel.recent()
             started = time.thread_time()
-            for finding in run.findings():
+            for finding in find(run):
                 if finding.severity == "error" and finding.kind not in self.errors:
                     self.errors[finding.kind] = finding
                     logger.error("probe%s:\n%s", f" ({run.label})" if run.label else "", finding)

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from probe._capture.recorder import Recorder
 from probe._capture.ring import after
+from probe._scan.tensors import dense_values
 from probe._tf.private import graphs, keras_parts
 from probe._tf.private.graphs import NAME_SCOPE
-from probe._tf.tensors import dense_values
 
 
 class _Name(NamedTuple):

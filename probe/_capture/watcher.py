@@ -12,9 +12,9 @@ from probe._capture.gradients import check_loss, check_loss_scale, name_gradient
 from probe._capture.session import Session
 from probe._recording.options import Activations, Folder, check_options
 from probe._run import Run
+from probe._scan.tensors import dense_values
 from probe._tf.private import keras_parts
 from probe._tf.private.graphs import unconverted
-from probe._tf.tensors import dense_values
 
 T = TypeVar("T")
 

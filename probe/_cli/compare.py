@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from probe._analysis.compare import compare
 from probe._report.report_json import to_json
+from probe._run import compare
 
 HELP = "show where two runs' gradients differ"
 

@@ -10,13 +10,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from probe._analysis.names import counted
+from probe._core.text import counted
 from probe._findings.finding import SEVERITIES
 from probe._report.report import Report, make_report
 from probe._report.report_json import report_fields, to_json
 from probe._report.report_text import report_text, wrap
-from probe._run import Run, load
+from probe._run import load
 from probe._storage.folder import find_runs
+from probe._storage.run_data import RunData, read_streams
 
 HELP = "print a run's findings and the tensors most at risk"
 _ROWS, _RUNS_LISTED = 12, 8
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     folders = find_runs(args.logdir)
     index = _choose(folders, args.run)
-    report = _make_and_write(load(folders[index]), args)
+    report = _make_and_write(RunData(read_streams(folders[index])), args)
     if args.json:
         print(to_json({**report_fields(report), "run": index, "runs": len(folders)}))
     else:
@@ -56,7 +57,7 @@ def main(args: argparse.Namespace) -> int:
     return int(any(finding.severity in failing for finding in report.findings))
 
 
-def _make_and_write(run: Run, args: argparse.Namespace) -> Report:
+def _make_and_write(run: RunData, args: argparse.Namespace) -> Report:
     # The outputs are opened first, so that a bad path does not waste a long read.
     with contextlib.ExitStack() as stack:
         outputs: list[tuple[Path, Any]] = []

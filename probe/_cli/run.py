@@ -16,6 +16,7 @@ from probe._core.formats import TARGETS
 from probe._core.warn import WarnOnce
 from probe._findings.errors import NumericsError
 from probe._recording.options import Options, check_options
+from probe._run import data_of
 
 if TYPE_CHECKING:
     from probe._capture.script import ScriptWatch
@@ -84,7 +85,7 @@ class _Attachment:
             from probe._report.report_text import summary
 
             runs = self._watch.finish() if self._watch else []
-            parts = [summary(run) for run in runs] or [
+            parts = [summary(data_of(run)) for run in runs] or [
                 "nothing was recorded: no Keras optimizer applied gradients in TensorFlow 2."
             ]
             if runs and self._options.logdir:

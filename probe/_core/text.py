@@ -1,9 +1,18 @@
-"""Plain-text tables."""
+"""Numbers, names and tables as text."""
 
 from __future__ import annotations
 
 import unicodedata
 from collections.abc import Sequence
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def number(value: float) -> str:
+    """Whole scales in full, anything else to three figures."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e8 else f"{value:.3g}"
 
 
 def printable(text: str) -> str:

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from probe._core.record import COUNTS
+from probe._storage.run_data import RunData
 
 if TYPE_CHECKING:
     import pandas
-
-    from probe._run import Run
 
 _OF_STEP = ("loss", "loss_scale", "applied")
 _OF_TENSOR = (*COUNTS, "min_abs", "max_abs")
 
 
-def to_pandas(run: Run, names: Sequence[str] | None) -> pandas.DataFrame:
+def to_pandas(run: RunData, names: Sequence[str] | None) -> pandas.DataFrame:
     try:
         import pandas
     except ImportError as error:

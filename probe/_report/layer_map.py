@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from probe._analysis import names
+from probe._core.roles import is_scaled
 from probe._report.thinning import Columns, Thinned
 
 FINE, ZERO, OVERFLOW, BAD_GRADIENT, BAD_ACTIVATION = range(5)
@@ -24,7 +25,7 @@ class LayerMap:
         self._has_gradient = np.zeros(self.largest.shape, bool)
 
     def add(self, name: str, thinned: Thinned) -> None:
-        row, is_gradient = self._rows[self._layer_of[name]], names.is_scaled(name)
+        row, is_gradient = self._rows[self._layer_of[name]], is_scaled(name)
         spoilt = (thinned.nonfinite > 0) * (BAD_GRADIENT if is_gradient else BAD_ACTIVATION)
         worst = np.maximum(spoilt, (thinned.overflow > 0) * OVERFLOW)
         self._trouble[row] = np.maximum(self._trouble[row], worst)

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from probe._analysis import names
 from probe._analysis.advice import describe_fit, verdict
 from probe._analysis.cast import Zones
 from probe._analysis.reading import usable_scale
 from probe._core.formats import TARGETS
 from probe._core.record import EXPONENTS
+from probe._core.roles import is_scaled
 from probe._core.stats import History
 from probe._core.tables import PREDICTION_NOTE
 from probe._core.text import printable
@@ -31,7 +31,7 @@ from probe._report.report import Report
 from probe._report.report_json import tensor_fields, to_json
 from probe._report.run_table import headline
 from probe._report.thinning import Columns, Thinned
-from probe._run import Run
+from probe._storage.run_data import RunData
 
 # The columns of all tensors together. Each costs at most about 110 bytes of the page.
 _CELLS, _FEWEST_COLUMNS = 48_000, 4
@@ -41,7 +41,7 @@ _SHADES, _FAINTEST_DECADE = 15, -4
 class Page:
     """Reads along with `make_report`."""
 
-    def __init__(self, run: Run, path: Path) -> None:
+    def __init__(self, run: RunData, path: Path) -> None:
         self._path = path.expanduser()
         if self._path.is_dir():
             raise IsADirectoryError(f"{path} is a folder; give a file, such as report.html")
@@ -118,7 +118,7 @@ class Page:
                 {
                     **tensor_fields(row),
                     "name": printable(row.name),
-                    "isScaled": names.is_scaled(row.name),
+                    "isScaled": is_scaled(row.name),
                     "peak": spectra[row.name].peak,
                     "unscaled": _cropped(spectra[row.name].histogram),
                     "history": self._histories[row.name],

@@ -10,18 +10,19 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from probe._analysis import names
 from probe._analysis.findings import conclude
 from probe._analysis.reading import histories
 from probe._analysis.survey import Survey
 from probe._core.formats import TARGETS
+from probe._core.roles import is_scaled
+from probe._core.text import counted
 from probe._findings.finding import Findings
 from probe._report import figures, layers_picture
 from probe._report.histogram_picture import draw_histogram
 from probe._report.layer_map import LayerMap
 from probe._report.thinning import Columns, Thinned
 from probe._report.timeline_picture import draw_timeline
-from probe._run import Run
+from probe._storage.run_data import RunData
 
 # Each is wider than a pixel at the default size.
 COLUMNS = 320
@@ -35,16 +36,16 @@ class Selection:
 
     @property
     def title(self) -> str:
-        if not any(map(names.is_scaled, self.tensors)):
+        if not any(map(is_scaled, self.tensors)):
             return self.description
         return f"{self.description}, {'unscaled' if self.is_unscaled else 'as scaled'}"
 
 
-def select(run: Run, name: str | None, scaled: bool) -> Selection:
+def select(run: RunData, name: str | None, scaled: bool) -> Selection:
     if not isinstance(scaled, bool | np.bool_):
         raise TypeError(f"scaled must be True or False, not {scaled!r}")
     if name is None:
-        gradients = list(filter(names.is_scaled, run.names))
+        gradients = list(filter(is_scaled, run.names))
         tensors, description = (
             gradients or run.names,
             f"All {'gradients' if gradients else 'tensors'}",
@@ -56,11 +57,11 @@ def select(run: Run, name: str | None, scaled: bool) -> Selection:
         if not tensors:
             run[name]  # raises, with the nearest names
         description = figures.shortened(name, 50)
-    return Selection(tensors, description, not scaled and any(map(names.is_scaled, tensors)))
+    return Selection(tensors, description, not scaled and any(map(is_scaled, tensors)))
 
 
 def plot_histogram(
-    run: Run, name: str | None, step: int | None, scaled: bool, ax: Axes | None
+    run: RunData, name: str | None, step: int | None, scaled: bool, ax: Axes | None
 ) -> Figure:
     selection, ax = select(run, name, scaled), figures.axes(ax, 3.6)
     if step is None:
@@ -73,12 +74,12 @@ def plot_histogram(
     return histogram(run, data, selection, ax, f"step {step:,}")
 
 
-def plot_timeline(run: Run, name: str | None, scaled: bool, ax: Axes | None) -> Figure:
+def plot_timeline(run: RunData, name: str | None, scaled: bool, ax: Axes | None) -> Figure:
     selection, columns, ax = select(run, name, scaled), Columns(run, COLUMNS), figures.axes(ax, 4.2)
     return timeline(columns, _pooled(run, selection, columns), selection, ax)
 
 
-def plot_layers(run: Run, scaled: bool, ax: Axes | None) -> Figure:
+def plot_layers(run: RunData, scaled: bool, ax: Axes | None) -> Figure:
     selection, survey = select(run, None, scaled), Survey(run)
     layer_map = LayerMap(Columns(run, COLUMNS))
     ax = figures.axes(ax, layers_picture.height(layer_map))
@@ -88,8 +89,10 @@ def plot_layers(run: Run, scaled: bool, ax: Axes | None) -> Figure:
     return layers(layer_map, conclude(survey), selection, ax)
 
 
-def histogram(run: Run, data: Thinned, selection: Selection, ax: Axes, when: str = "") -> Figure:
-    title = f"{selection.title}, {when or names.counted(len(run.steps), 'step')}"
+def histogram(
+    run: RunData, data: Thinned, selection: Selection, ax: Axes, when: str = ""
+) -> Figure:
+    title = f"{selection.title}, {when or counted(len(run.steps), 'step')}"
     is_exact = not selection.is_unscaled or bool((run.loss_scale == 1).all())
     draw_histogram(ax, data, TARGETS[run.target], title, is_exact)
     return figures.figure_of(ax)
@@ -107,7 +110,7 @@ def layers(layer_map: LayerMap, findings: Findings, selection: Selection, ax: Ax
     return figures.figure_of(ax)
 
 
-def _pooled(run: Run, selection: Selection, columns: Columns) -> Thinned:
+def _pooled(run: RunData, selection: Selection, columns: Columns) -> Thinned:
     data = columns.empty()
     for name, history in histories(run, "drawing", selection.tensors):
         data += columns.thin(name, history, scaled=not selection.is_unscaled)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from probe._analysis.advice import ScaleAdvice, advise
 from probe._analysis.findings import conclude
@@ -15,14 +14,12 @@ from probe._core.formats import TARGETS
 from probe._core.stats import History
 from probe._findings.finding import Findings
 from probe._report.risk import Totals, most_at_risk, total
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 
 @dataclass(frozen=True)
 class Report:
-    run: Run
+    run: RunData
     findings: Findings
     advice: ScaleAdvice
     tensors: list[Totals]
@@ -30,7 +27,7 @@ class Report:
     spectra: Spectra
 
 
-def make_report(run: Run, readers: Sequence[Callable[[str, History], None]] = ()) -> Report:
+def make_report(run: RunData, readers: Sequence[Callable[[str, History], None]] = ()) -> Report:
     """`readers` are shown each tensor too, since reading a long run is most of the work."""
     survey, spectra, rows = Survey(run), Spectra(run), []
     for name, history in histories(run, "reading the run"):

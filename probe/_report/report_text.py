@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING
 
 from probe._analysis.advice import verdict
+from probe._analysis.findings import find
 from probe._core.formats import TARGETS
 from probe._core.tables import PREDICTION_NOTE, share, sparkline
 from probe._core.text import display_width, printable, table
@@ -13,9 +13,7 @@ from probe._findings.finding import Findings, format_finding
 from probe._report.report import Report
 from probe._report.risk import SHARES, Totals
 from probe._report.run_table import headline
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 _NAME_WIDTH, _TEXT_WIDTH = 28, 100
@@ -23,9 +21,9 @@ _NAME_WIDTH, _TEXT_WIDTH = 28, 100
 _SPARE = ("histogram", "values", "max |x|", "underflow", "overflow", "subnormal")
 
 
-def summary(run: Run) -> str:
+def summary(run: RunData) -> str:
     """The headline and the findings."""
-    return f"{headline(run)}\n\n{_findings(run, run.findings(), _TEXT_WIDTH, False)}"
+    return f"{headline(run)}\n\n{_findings(run, find(run), _TEXT_WIDTH, False)}"
 
 
 def report_text(report: Report, *, width: int, colour: bool, rows: int | None) -> str:
@@ -53,7 +51,7 @@ def wrap(text: str, width: int) -> str:
     return "\n".join(_fit(textwrap.fill(printable(text), width), width))
 
 
-def _findings(run: Run, findings: Findings, width: int, colour: bool) -> str:
+def _findings(run: RunData, findings: Findings, width: int, colour: bool) -> str:
     if not findings:
         return str(findings) if len(run.steps) else "No step was recorded."
     blocks = []

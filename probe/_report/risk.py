@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from probe._core.record import COUNTS
 from probe._core.stats import History
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 SHARES = ("zeros", "subnormal", "underflow", "overflow")
 """The counts that tables show as shares."""
@@ -34,11 +31,11 @@ class Totals:
         return sum(self.counts[field] for field in fields) / max(self.counts["size"], 1)
 
 
-def total(run: Run, name: str, history: History) -> Totals:
+def total(run: RunData, name: str, history: History) -> Totals:
     spoilt = run.steps[history.nans + history.infs > 0]
     return Totals(
         name,
-        run._dtype(name),
+        run.dtype(name),
         int(history.size.max(initial=0)),
         {field: int(getattr(history, field).sum()) for field in COUNTS},
         float(history.max_abs.max(initial=0)),

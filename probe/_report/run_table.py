@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probe._analysis.names import counted
 from probe._core.formats import TARGETS
 from probe._core.tables import PREDICTION_NOTE, share, sparkline
-from probe._core.text import printable, table
+from probe._core.text import counted, printable, table
 from probe._report.risk import SHARES, total
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 
-def describe_run(run: Run) -> str:
+def describe_run(run: RunData) -> str:
     if not len(run.steps):
         return headline(run)
     header = ["tensor", "values", *SHARES, "infs", "nans", "max |x|", f"under|{run.target}|over"]
@@ -26,15 +22,15 @@ def describe_run(run: Run) -> str:
     return "\n\n".join([headline(run), table(rows, "<>>>>>>>><"), textwrap.fill(note, 100)])
 
 
-def extent(run: Run) -> str:
+def extent(run: RunData) -> str:
     return f"{counted(len(run.steps), 'step')} of {counted(len(run.names), 'tensor')}"
 
 
-def headline(run: Run) -> str:
+def headline(run: RunData) -> str:
     parts = [extent(run), f"target {run.target}"]
     if len(run.replicas) > 1:
         parts.append(f"{len(run.replicas)} replicas")
-    if run._has_loss.any():
+    if run.has_loss.any():
         parts.append(f"loss {run.loss[0]:.4g} to {run.loss[-1]:.4g}")
     if len(run.steps):
         parts.append(f"loss scale {run.loss_scale[-1]:g}")
@@ -45,7 +41,7 @@ def headline(run: Run) -> str:
     return (f"{printable(run.label)}: " if run.label else "") + ", ".join(parts)
 
 
-def _row(run: Run, name: str) -> list[str]:
+def _row(run: RunData, name: str) -> list[str]:
     history = run[name]
     if not history.present.any():
         return [name, *["-"] * 8, "no gradient"]

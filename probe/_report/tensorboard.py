@@ -8,19 +8,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probe._analysis import names
+from probe._core.roles import role_of
 from probe._core.stats import History
 from probe._findings.finding import Finding, Findings
 from probe._report.events import EventFile
 from probe._report.report import Report, make_report
 from probe._report.thinning import Columns, Thinned
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 # TensorBoard's loader samples down to 1,000 scalars and 500 histograms a tag.
 _RUN_POINTS, _TENSOR_POINTS, _FEWEST_POINTS, _ALL_TENSOR_POINTS = 500, 200, 20, 12_000
@@ -32,12 +29,12 @@ class _Writer:
         self.file = EventFile(Path(folder).expanduser())
         self._skipped = self._nonfinite = 0
 
-    def steps(self, run: Run, columns: Columns) -> None:
-        at = marked_steps(run, columns, run._nonfinite_gradient)
+    def steps(self, run: RunData, columns: Columns) -> None:
+        at = marked_steps(run, columns, run.nonfinite_gradient)
         indices = np.searchsorted(run.steps, at)
         skipped = self._skipped + np.cumsum(columns.reduce(np.add, ~run.applied * 1))
-        nonfinite = self._nonfinite + np.cumsum(columns.reduce(np.add, run._nonfinite_gradient * 1))
-        has_loss = run._has_loss.any()
+        nonfinite = self._nonfinite + np.cumsum(columns.reduce(np.add, run.nonfinite_gradient * 1))
+        has_loss = run.has_loss.any()
         for column, index in enumerate(indices):
             scalars = {
                 "run/loss_scale": run.loss_scale[index],
@@ -63,11 +60,11 @@ class _Writer:
                 histograms = {f"exponents/{name}": thinned.histogram[column]}
                 self.file.write(int(step), scalars, histograms)
 
-    def findings(self, run: Run, findings: Findings) -> None:
+    def findings(self, run: RunData, findings: Findings) -> None:
         self.file.write_text(int(run.steps[-1]) if len(run.steps) else 0, "findings", str(findings))
 
 
-def marked_steps(run: Run, columns: Columns, marks: np.ndarray) -> np.ndarray:
+def marked_steps(run: RunData, columns: Columns, marks: np.ndarray) -> np.ndarray:
     """For each column, its first marked step; failing that, its last step."""
     last = columns.reduce(np.maximum, run.steps)
     first = columns.reduce(np.minimum, np.where(marks, run.steps, np.iinfo(np.int64).max))
@@ -81,7 +78,7 @@ def _trouble(history: History) -> np.ndarray:
 class Export:
     """Reads along with `make_report`."""
 
-    def __init__(self, run: Run, folder: Path) -> None:
+    def __init__(self, run: RunData, folder: Path) -> None:
         self._run, self._writer = run, _Writer(folder)
         points = _ALL_TENSOR_POINTS // max(len(run.names), 1)
         self._columns = Columns(run, min(max(points, _FEWEST_POINTS), _TENSOR_POINTS))
@@ -92,10 +89,10 @@ class Export:
         self._writer.tensor(
             name, thinned, marked_steps(self._run, self._columns, _trouble(history))
         )
-        _pool(self._roles, names.role(name), thinned)
+        _pool(self._roles, role_of(name).prefix, thinned)
 
     def finish(self, report: Report) -> None:
-        steps = marked_steps(self._run, self._columns, self._run._nonfinite_gradient)
+        steps = marked_steps(self._run, self._columns, self._run.nonfinite_gradient)
         for role, thinned in self._roles.items():
             self._writer.tensor(f"all_{role}", thinned, steps)
         self._writer.steps(self._run, Columns(self._run, _RUN_POINTS))
@@ -109,7 +106,7 @@ def _pool(pools: dict[str, Thinned], key: str, thinned: Thinned) -> None:
     pools[key] = pools[key] + thinned if key in pools else thinned
 
 
-def export(run: Run, folder: Path) -> None:
+def export(run: RunData, folder: Path) -> None:
     with contextlib.closing(Export(run, folder)) as events:
         events.finish(make_report(run, [events.add]))
 
@@ -130,7 +127,7 @@ class LiveEvents:
         self._said: set[tuple[str, str]] = set()
         self._is_closed = False
 
-    def write(self, run: Run, findings: Iterable[Finding]) -> None:
+    def write(self, run: RunData, findings: Iterable[Finding]) -> None:
         if self._is_closed:
             raise ValueError("these TensorBoard events are closed")
         first = (
@@ -148,13 +145,13 @@ class LiveEvents:
             self._writer.findings(run, current)
         self._writer.file.flush()
 
-    def _write_tensors(self, run: Run, first: int) -> None:
+    def _write_tensors(self, run: RunData, first: int) -> None:
         column, roles = Columns(run, 1, first), dict[str, Thinned]()
         is_due = self._steps >= _LIVE_GROWTH * self._steps_at_last_point
         for name in run.names:
             history = run[name]
             thinned, trouble = column.thin(name, history), _trouble(history)
-            _pool(roles, names.role(name), thinned)
+            _pool(roles, role_of(name).prefix, thinned)
             _pool(self._unwritten, name, thinned)
             is_troubled = bool(trouble[first:].any())
             if is_due or is_troubled != (name in self._troubled):
@@ -163,7 +160,7 @@ class LiveEvents:
             (self._troubled.add if is_troubled else self._troubled.discard)(name)
         if is_due:
             self._steps_at_last_point = self._steps
-        steps = marked_steps(run, column, run._nonfinite_gradient)
+        steps = marked_steps(run, column, run.nonfinite_gradient)
         for role, thinned in roles.items():
             self._writer.tensor(f"all_{role}", thinned, steps)
 

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probe._analysis import names
 from probe._analysis.reading import scale_exponents, sums, usable_scale
 from probe._core.record import BINS, COUNTS
+from probe._core.roles import is_scaled
 from probe._core.stats import History
-
-if TYPE_CHECKING:
-    from probe._run import Run
+from probe._storage.run_data import RunData
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Thinned:
 class Columns:
     """A run's steps from index `first` to `stop`, in at most `limit` nearly equal stretches."""
 
-    def __init__(self, run: Run, limit: int, first: int = 0, stop: int | None = None) -> None:
+    def __init__(self, run: RunData, limit: int, first: int = 0, stop: int | None = None) -> None:
         self.run, self._span = run, slice(first, stop)
         count = len(run.steps[self._span])
         columns = min(limit, count)
@@ -69,7 +66,7 @@ class Columns:
         return Thinned(np.zeros((len(self), BINS), np.int64), **counts, max_abs=np.zeros(len(self)))
 
     def thin(self, name: str, history: History, *, scaled: bool = True) -> Thinned:
-        divides = not scaled and names.is_scaled(name)
+        divides = not scaled and is_scaled(name)
         peaks = history.max_abs[self._span] / (self._scale if divides else 1)
         return Thinned(
             sums(history.histogram[self._span], self.starts, self._exponents * divides),

@@ -11,17 +11,14 @@ import numpy as np
 from probe._core.formats import DTYPES, dtype_code
 from probe._core.native import load_module
 from probe._scan.host_dlpack import from_dlpack
+from probe._scan.tensors import dense_values, is_tensorflow_value
 
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 def stored_values(x: Any, label: str) -> Any:
     """The dense tensor inside a TensorFlow or Keras container; anything else as it is."""
-    if isinstance(x, np.ndarray) or "tensorflow" not in sys.modules:
-        return x
-    from probe._tf.tensors import dense_values, is_tensorflow_value
-
-    if not is_tensorflow_value(x):
+    if isinstance(x, np.ndarray) or not is_tensorflow_value(x):
         return x
     tensor = dense_values(x, label)
     if not hasattr(tensor, "numpy"):

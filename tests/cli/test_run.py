@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import probe
+from probe._run import data_of
 from tests.processes import ROOT, python
 
 DEEPXDE = Path(__file__).with_name("deepxde_script.py")
@@ -90,7 +91,7 @@ for name, size in (("first", 1e6), ("healthy", 1), ("last", 1e6)):
 
 def test_each_run_is_explained_by_its_own_step(tmp_path):
     assert probe_run(tmp_path, "--explain", script(tmp_path, SWEEP)).returncode == 0
-    first, healthy, last = (run._saved_findings() for run in probe.runs(tmp_path / "logs"))
+    first, healthy, last = (data_of(run).saved_findings() for run in probe.runs(tmp_path / "logs"))
     assert "/first," in first[0].where
     assert "/last," in last[0].where
     assert not healthy

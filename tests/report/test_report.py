@@ -10,6 +10,7 @@ import probe
 from probe._cli.main import main
 from probe._core.text import display_width
 from probe._report.report_text import summary
+from probe._run import data_of
 from tests.processes import environment, python
 from tests.report.names import HOSTILE
 from tests.synthetic import noise, write_run
@@ -101,8 +102,8 @@ def test_next_to_nothing_recorded(tmp_path, report, tensors, steps):
     run = write_run(tmp_path / "run", tensors, steps=steps)
     outputs = ["--html", tmp_path / "page.html", "--tensorboard", tmp_path / "events"]
     assert json.loads(report(tmp_path / "run", "--json", *outputs))["steps"] == steps
-    assert report(tmp_path / "run").startswith(summary(run))
-    assert ("No step was recorded." in summary(run)) == (steps == 0)
+    assert report(tmp_path / "run").startswith(summary(data_of(run)))
+    assert ("No step was recorded." in summary(data_of(run))) == (steps == 0)
 
 
 def test_bad_paths(hostile, tmp_path, report):

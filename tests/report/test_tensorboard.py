@@ -7,6 +7,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 import probe
 from probe._report.tensorboard import LiveEvents
+from probe._run import data_of
 from tests.report.names import HOSTILE
 from tests.synthetic import window
 
@@ -66,9 +67,9 @@ def test_a_long_run_is_thinned_without_loss(long_run, tmp_path):
 def test_live_events_write_each_step_once(long_run, tmp_path):
     run, live = probe.load(long_run), LiveEvents(tmp_path)
     finding = probe.Finding("error", "non-finite", "here", "It broke.", "")
-    live.write(window(run, 0, 0), [])
+    live.write(data_of(window(run, 0, 0)), [])
     for stop in [1, 1, *range(250, 100_001, 250)]:
-        live.write(window(run, max(stop - 400, 0), stop), [finding] * (stop > 500))
+        live.write(data_of(window(run, max(stop - 400, 0), stop)), [finding] * (stop > 500))
     assert max(scalars(read(tmp_path), "run/loss")) == 99_999
     live.close()
     live.close()

@@ -1,0 +1,114 @@
+"""A run's data: its replicas' streams, as one history."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from probe._core.formats import dtype_code
+from probe._core.stats import History, history_from_records, merge_histories
+from probe._findings.finding import Finding, Findings
+from probe._storage import chunks, folder
+from probe._storage.sources import SavedFile
+from probe._storage.stream import Stream, read_stream
+
+
+class RunData:
+    """What analysis and reports read. The fields that `Run` shares are described there."""
+
+    compute_dtype: str | None
+    """The narrowest dtype that the model computes in, if that is known."""
+    has_loss: np.ndarray
+    optimizer_skips: np.ndarray
+    """True where the optimizer is one that skips a non-finite step."""
+    nonfinite_gradient: np.ndarray
+    nonfinite_by_replica: np.ndarray
+    """A row for each of `replicas`."""
+
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self.streams = sorted(streams, key=_replica_of)
+        about = self.streams[0].about
+        self.target = about.get("target", "float16")
+        self.label = about.get("label", "")
+        self.compute_dtype = about.get("compute_dtype")
+        self.replicas = [_replica_of(stream) for stream in self.streams]
+        self.dropped = max(stream.dropped for stream in self.streams)
+
+        self._series: dict[str, list[tuple[int, int, str | None]]] = {}
+        for index, stream in enumerate(self.streams):
+            for number, (name, dtype) in stream.series.items():
+                self._series.setdefault(name, []).append((index, number, dtype))
+        self.names = list(self._series)
+
+        tables = [stream.step_table() for stream in self.streams]
+        self.steps = np.unique(np.concatenate([table["step"] for table in tables]))
+        self._positions = [np.searchsorted(self.steps, table["step"]) for table in tables]
+        self._merge_step_tables(tables)
+
+    def _merge_step_tables(self, tables: list[np.ndarray]) -> None:
+        count = len(self.steps)
+        self.loss, self.loss_scale = np.zeros(count), np.ones(count)
+        first_flags, any_flags = np.zeros((2, count), np.uint8)
+        self.nonfinite_by_replica = np.zeros((len(tables), count), bool)
+        for marks, table, at in zip(
+            self.nonfinite_by_replica, tables, self._positions, strict=True
+        ):
+            marks[at] = table["flags"] & chunks.NONFINITE_GRADIENT != 0
+        for table, at in zip(tables[::-1], self._positions[::-1], strict=True):
+            with np.errstate(invalid="ignore"):
+                self.loss[at] += table["loss"]
+            self.loss_scale[at], first_flags[at] = table["loss_scale"], table["flags"]
+            any_flags[at] |= table["flags"]
+        self.nonfinite_gradient = np.asarray(self.nonfinite_by_replica.any(axis=0))
+        self.has_loss = any_flags & chunks.HAS_LOSS != 0
+        self.optimizer_skips = any_flags & chunks.OPTIMIZER_SKIPS != 0
+        # Keras 3 decides on the first replica's gradients alone. Any other scaler shows that it
+        # skipped a step by lowering the scale.
+        skip_flags = chunks.NONFINITE_GRADIENT | chunks.OPTIMIZER_SKIPS
+        skipped = first_flags & skip_flags == skip_flags
+        backed_off = (np.diff(self.steps) == 1) & (self.loss_scale[1:] < self.loss_scale[:-1])
+        skipped[:-1] |= backed_off & self.nonfinite_gradient[:-1]
+        self.applied = ~skipped
+
+    def __getitem__(self, name: str) -> History:
+        if name not in self._series:
+            close = difflib.get_close_matches(str(name), self.names, cutoff=0.4)
+            hint = f"did you mean {' or '.join(map(repr, close))}?" if close else "see run.names"
+            raise KeyError(f"this run has no tensor {name!r}; {hint}")
+        return merge_histories(self._parts(name), len(self.steps))
+
+    def _parts(self, name: str) -> Iterator[History]:
+        for index, number, dtype in self._series[name]:
+            if dtype is not None:
+                at, records = self.streams[index].records(number)
+                positions, code = self._positions[index][at], dtype_code(dtype, name)
+                yield history_from_records(len(self.steps), positions, records, code)
+
+    def dtype(self, name: str) -> str | None:
+        """The dtype a tensor was recorded in; None for a variable that never had a gradient."""
+        return next((dtype for _, _, dtype in self._series[name] if dtype), None)
+
+    def saved_findings(self) -> Findings:
+        """What `explain` found while the run was being recorded."""
+        saved = (Finding(**fields) for stream in self.streams for fields in stream.findings)
+        return Findings(dict.fromkeys(saved))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._series
+
+    @property
+    def damage(self) -> list[str]:
+        """What was found torn or corrupt on disk."""
+        return [damage for stream in self.streams for damage in stream.damage]
+
+
+def _replica_of(stream: Stream) -> int:
+    return stream.about.get("replica", 0)
+
+
+def read_streams(run: Path) -> list[Stream]:
+    """Those in one run's folder. They may still be being written."""
+    return [read_stream([SavedFile(path)]) for path in folder.stream_paths(run)]
