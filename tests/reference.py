@@ -1,5 +1,6 @@
 """What a scan must give, worked out by casting with NumPy and ml_dtypes, and data to try it on."""
 
+import math
 from fractions import Fraction
 
 import ml_dtypes
@@ -29,7 +30,14 @@ def expected(x, target="float16", scale=1.0):
         "histogram": np.bincount(np.clip(np.frexp(live)[1] - 1, -64, 63) + 64, minlength=128),
         "min_abs": live.min() if live.size else 0.0,
         "max_abs": live.max() if live.size else 0.0,
+        "norm": _norm(live),
     }
+
+
+def _norm(values):
+    top = float(values.max(initial=0))
+    with np.errstate(under="ignore"):
+        return top and top * math.sqrt(np.square(values / top).sum())
 
 
 def _cast(values, scale, target):
@@ -55,7 +63,11 @@ def assert_matches(stats, x, target="float16", scale=1.0, step=None):
     """`stats` is a `Stats`, or a `History` and the index of a step."""
     for field, value in expected(x, target, scale).items():
         got = getattr(stats, field) if step is None else getattr(stats, field)[step]
-        np.testing.assert_array_equal(got, value, f"{field}: {x.dtype} {target} x {scale!r}")
+        label = f"{field}: {x.dtype} {target} x {scale!r}"
+        if field == "norm":
+            np.testing.assert_allclose(got, value, rtol=1e-4, atol=5e-324, err_msg=label)
+        else:
+            np.testing.assert_array_equal(got, value, label)
 
 
 def from_bits(bits, dtype):

@@ -20,7 +20,8 @@ def record_of(values, target="float16"):
     smallest, largest = np.float32([stats.min_abs, stats.max_abs]).view(np.int32).tolist()
     counts = [getattr(stats, name) for name in record.COUNTS]
     keys = [record.MIN_KEY_BASE - smallest, largest] if largest else [0, 0]
-    return np.array([*stats.histogram, *counts, *keys], np.int64)
+    squares = np.array([stats.norm**2, 0, 0]).view(np.int64)
+    return np.array([*stats.histogram, *counts, *keys, *squares], np.int64)
 
 
 def noise(size, magnitude=1.0, seed=0):

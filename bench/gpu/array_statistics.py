@@ -39,3 +39,11 @@ def fill_record(xp: Any, bits: Any, dtype: np.dtype, limits: tuple[int, ...], ou
     smallest = xp.where(live, magnitudes, infinity).min().astype(np.int64)
     out[record.MIN_KEY] = (record.MIN_KEY_BASE - smallest) * (smallest < infinity)
     out[record.MAX_KEY] = (magnitudes * live).max()
+    finite = magnitudes * live
+    widened = (
+        finite.view(np.float16)
+        if dtype == np.float16
+        else (finite.astype(np.uint32) << 32 - 8 * dtype.itemsize).view(np.float32)
+    )
+    out[record.SQUARES :] = 0
+    out.view(np.float64)[record.SQUARES] = xp.square(widened.astype(np.float64)).sum()

@@ -80,10 +80,10 @@ def all_contenders(xp: Any, library: Library) -> list[Contender]:
     return [
         Contender("probe", shipped),
         Contender("read", library.preparer("RunRead")),
-        Contender("per-block", library.preparer("RunBlockCounters"), np.array_equal),
-        Contender("per-warp", library.preparer("RunWarpCounters"), np.array_equal),
+        Contender("per-block", library.preparer("RunBlockCounters"), record.agree),
+        Contender("per-warp", library.preparer("RunWarpCounters"), record.agree),
         Contender("cub", library.preparer("RunCub"), _same_bins),
-        Contender("cupy", statistics, np.array_equal, rounds=3),
+        Contender("cupy", statistics, record.agree, rounds=3),
         Contender("isfinite", isfinite, rounds=3),
     ]
 

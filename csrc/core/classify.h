@@ -50,4 +50,27 @@ PROBE_INLINE int FieldOf(typename F::Bits magnitude) {
   return BinOf<F>(magnitude);
 }
 
+PROBE_INLINE double PowerOfTwo(int exponent) {
+  return BitCast<double>(static_cast<uint64_t>(exponent + Float64::kBias) << 52);
+}
+
+struct Scaled {
+  int field;  // that sums its square
+  double value;
+};
+
+// A finite magnitude's value, scaled as its field of squares wants. No step here is subnormal.
+template <class F>
+PROBE_INLINE Scaled ScaledForSquaring(typename F::Bits magnitude) {
+  const int biased = static_cast<int>(magnitude >> F::kMantissaBits);
+  const int steps = biased ? biased - 1 : 0;
+  const auto mantissa = static_cast<int64_t>(magnitude - (uint64_t(steps) << F::kMantissaBits));
+  const int exponent = steps + 1 - F::kBias - F::kMantissaBits;
+  const bool is_wide = F::kDType == DType::kFloat64;
+  const bool is_tiny = is_wide && exponent < -kSquaresShift / 2;
+  const bool is_huge = is_wide && exponent > kSquaresShift / 2;
+  const int shift = (is_tiny - is_huge) * kSquaresShift;
+  return {kSquares + is_tiny + 2 * is_huge, mantissa * PowerOfTwo(exponent + shift)};
+}
+
 }  // namespace probe

@@ -28,7 +28,7 @@ constexpr int kMinExponent = -64;
 constexpr int kMaxExponent = kMinExponent + kBins - 1;
 
 // A record is int64[kRecordWidth]: the histogram, then these. An all-zero record is empty, and two
-// records merge by adding the fields before kMinKey and taking the larger of the rest.
+// records merge by adding the counts and the squares, and taking the larger of each key.
 enum Field : int {
   kSize = kBins,
   kZeros,
@@ -39,8 +39,28 @@ enum Field : int {
   kSubnormal,
   kMinKey,  // MinKey() of the smallest finite non-zero magnitude
   kMaxKey,  // the largest finite magnitude
+  // The sum of the finite values' squares, as the bits of doubles. A float64's square may not fit
+  // in one, so values far from 1 are scaled by 2^kSquaresShift, up or down, and summed apart.
+  kSquares,
+  kTinySquares,
+  kHugeSquares,
   kRecordWidth
 };
+constexpr int kSquaresShift = 600;
+
+template <class To, class From>
+PROBE_INLINE To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  union {
+    From from;
+    To to;
+  } both = {from};
+  return both.to;
+}
+
+PROBE_INLINE void AddSquares(int64_t& field, double squares) {
+  field = BitCast<int64_t>(BitCast<double>(field) + squares);
+}
 
 // A "magnitude" is a value's bits without the sign; magnitudes order as absolute values do.
 PROBE_INLINE int64_t MinKey(uint64_t magnitude) {
@@ -82,7 +102,8 @@ PROBE_INLINE int BytesPerValue(DType dtype) {
 
 PROBE_INLINE void Merge(int64_t* into, const int64_t* from) {
   for (int i = 0; i < kMinKey; ++i) into[i] += from[i];
-  for (int i = kMinKey; i < kRecordWidth; ++i) into[i] = from[i] > into[i] ? from[i] : into[i];
+  for (int i = kMinKey; i < kSquares; ++i) into[i] = from[i] > into[i] ? from[i] : into[i];
+  for (int i = kSquares; i < kRecordWidth; ++i) AddSquares(into[i], BitCast<double>(from[i]));
 }
 
 }  // namespace probe

@@ -1,4 +1,4 @@
-// What the vector kernel needs of AVX2.
+// What the vector kernel needs of AVX2, with FMA and F16C.
 #include <immintrin.h>
 
 #include "cpu/vector_kernel.h"
@@ -23,6 +23,7 @@ struct Avx2Lanes<uint16_t> {
     return _mm256_srli_epi16(a, Count);
   }
   static Vec CountAbove(Vec counts, Vec a, Vec b) { return Sub(counts, _mm256_cmpgt_epi16(a, b)); }
+  static Vec KeepBelow(Vec a, Vec limit) { return a & _mm256_cmpgt_epi16(limit, a); }
 };
 
 template <>
@@ -37,10 +38,16 @@ struct Avx2Lanes<uint32_t> {
     return _mm256_srli_epi32(a, Count);
   }
   static Vec CountAbove(Vec counts, Vec a, Vec b) { return Sub(counts, _mm256_cmpgt_epi32(a, b)); }
+  static Vec KeepBelow(Vec a, Vec limit) { return a & _mm256_cmpgt_epi32(limit, a); }
+  template <int Count>
+  static Vec ShiftLeft(Vec a) {
+    return _mm256_slli_epi32(a, Count);
+  }
 };
 
 struct Avx2 {
   using Vec = __m256i;
+  using Floats = __m256;
   template <class Bits>
   using Lanes = Avx2Lanes<Bits>;
   static constexpr int kHalfBlock = 7680;  // 16-bit values in a block: all that BitCounter can take
@@ -49,6 +56,11 @@ struct Avx2 {
   static Vec SplatByte(int x) { return _mm256_set1_epi8(static_cast<char>(x)); }
   static Vec Narrow32(Vec a, Vec b) { return _mm256_packus_epi32(a, b); }
   static Vec Narrow16(Vec a, Vec b) { return _mm256_packus_epi16(a, b); }
+  static Floats MultiplyAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  template <int Half>
+  static Floats WidenFloat16(Vec a) {
+    return _mm256_cvtph_ps(_mm256_extracti128_si256(a, Half));
+  }
 
   // A table of sixteen bytes; looking up an index whose top bit is set gives zero.
   static Vec Table(uint64_t low, uint64_t high) { return _mm256_set_epi64x(high, low, high, low); }

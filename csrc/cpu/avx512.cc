@@ -37,6 +37,9 @@ struct Avx512Lanes<uint16_t> {
   static Vec CountAbove(Vec counts, Vec a, Vec b) {
     return _mm512_mask_add_epi16(counts, _mm512_cmpgt_epi16_mask(a, b), counts, Splat(1));
   }
+  static Vec KeepBelow(Vec a, Vec limit) {
+    return _mm512_maskz_mov_epi16(_mm512_cmpgt_epi16_mask(limit, a), a);
+  }
 };
 
 template <>
@@ -53,10 +56,18 @@ struct Avx512Lanes<uint32_t> {
   static Vec CountAbove(Vec counts, Vec a, Vec b) {
     return _mm512_mask_add_epi32(counts, _mm512_cmpgt_epi32_mask(a, b), counts, Splat(1));
   }
+  static Vec KeepBelow(Vec a, Vec limit) {
+    return _mm512_maskz_mov_epi32(_mm512_cmpgt_epi32_mask(limit, a), a);
+  }
+  template <int Count>
+  static Vec ShiftLeft(Vec a) {
+    return _mm512_slli_epi32(a, Count);
+  }
 };
 
 struct Avx512 {
   using Vec = __m512i;
+  using Floats = __m512;
   template <class Bits>
   using Lanes = Avx512Lanes<Bits>;
   static constexpr int kHalfBlock = 4096;  // 16-bit values in a block
@@ -65,6 +76,11 @@ struct Avx512 {
   static Vec SplatByte(int x) { return _mm512_set1_epi8(static_cast<char>(x)); }
   static Vec Narrow32(Vec a, Vec b) { return _mm512_packus_epi32(a, b); }
   static Vec Narrow16(Vec a, Vec b) { return _mm512_packus_epi16(a, b); }
+  static Floats MultiplyAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  template <int Half>
+  static Floats WidenFloat16(Vec a) {
+    return _mm512_cvtph_ps(_mm512_extracti64x4_epi64(a, Half));
+  }
 
   // A table of sixteen bytes; looking up an index whose top bit is set gives zero.
   static Vec Table(uint64_t low, uint64_t high) { return _mm512_set4_epi64(high, low, high, low); }

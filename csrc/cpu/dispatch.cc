@@ -14,7 +14,10 @@ const std::vector<InstructionSet>& SupportedInstructionSets() {
         __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("gfni")) {
       sets->push_back({"avx512", ScanAvx512});
     }
-    if (__builtin_cpu_supports("avx2")) sets->push_back({"avx2", ScanAvx2});
+    // Every processor with AVX2 and FMA has F16C.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      sets->push_back({"avx2", ScanAvx2});
+    }
 #endif
     sets->push_back({"portable", ScanPortable});
     return sets;

@@ -18,6 +18,7 @@ void ScanAs(const Input& input, const Thresholds& thresholds, int64_t* record) {
   int64_t counts[kTables][kInfs + 1] = {};
   int64_t nonzero_after_cast = 0, normal_after_cast = 0, too_large = 0;
   uint64_t below_min = ~uint64_t{0}, max = 0;
+  double squares[kRecordWidth - kSquares] = {};
   for (int64_t i = 0; i < input.size; ++i) {
     Bits bits;
     std::memcpy(&bits, bytes + i * sizeof(Bits), sizeof(Bits));
@@ -29,6 +30,8 @@ void ScanAs(const Input& input, const Thresholds& thresholds, int64_t* record) {
     nonzero_after_cast += finite >= thresholds.first_nonzero;
     normal_after_cast += finite >= thresholds.first_normal;
     too_large += finite >= thresholds.first_overflow;
+    const Scaled scaled = ScaledForSquaring<F>(static_cast<Bits>(finite));
+    squares[scaled.field - kSquares] += scaled.value * scaled.value;
   }
 
   int64_t found[kRecordWidth] = {};
@@ -41,6 +44,7 @@ void ScanAs(const Input& input, const Thresholds& thresholds, int64_t* record) {
   found[kSubnormal] = nonzero_after_cast - normal_after_cast;
   found[kMinKey] = max ? MinKey(below_min + 1) : 0;
   found[kMaxKey] = static_cast<int64_t>(max);
+  std::memcpy(found + kSquares, squares, sizeof(squares));
   Merge(record, found);
 }
 

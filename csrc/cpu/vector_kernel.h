@@ -1,15 +1,17 @@
 // The vector kernel, written once over an instruction set `V` (avx2.cc, avx512.cc).
 //
 // Memory is read once, a block at a time. The first pass over a block finds its range and packs
-// each value's exponent into a byte, its "code". Further passes run from the L1 cache, and only
-// where that range calls for them: one over the codes for each sixteen exponents in it, and one
-// over the values for each threshold that falls inside a bin.
+// each value's exponent into a byte, its "code". It also sums the squares. Further passes run from
+// the L1 cache, and only where that range calls for them: one over the codes for each sixteen
+// exponents in it, one over the values for each threshold that falls inside a bin, and one to sum
+// the squares again if float32 could not hold them.
 //
 // This header is compiled once for each instruction set, so it instantiates nothing from the
 // standard library: the linker could hand the widest copy to a processor that lacks it.
 #pragma once
 
 #include <string.h>
+#include <xmmintrin.h>
 
 #include "core/classify.h"
 #include "cpu/kernels.h"
@@ -58,6 +60,49 @@ class Prefetcher {
   uintptr_t next_ = 0;  // not a pointer: it may run past the input, which is harmless to prefetch
 };
 
+// Sums squares in float32. A block gives each lane too few for its rounding to matter.
+template <class V, class F>
+class SquareSums {
+  using Vec = typename V::Vec;
+  using Floats = typename V::Floats;
+
+ public:
+  // `index` is the vector's place in its group.
+  PROBE_INLINE void Add(int index, Vec magnitudes, float scale = 1) {
+    if constexpr (F::kDType == DType::kFloat32) {
+      Add(sums_[index], Floats(magnitudes) * scale);
+    } else if constexpr (F::kDType == DType::kFloat16) {
+      Add(sums_[2 * index], V::template WidenFloat16<0>(magnitudes));
+      Add(sums_[2 * index + 1], V::template WidenFloat16<1>(magnitudes));
+    } else {
+      using Pairs = typename V::template Lanes<uint32_t>;
+      Add(sums_[2 * index], Floats(Pairs::template ShiftLeft<16>(magnitudes)) * scale);
+      Add(sums_[2 * index + 1], Floats(magnitudes & Pairs::Splat(0xffff0000)) * scale);
+    }
+  }
+
+  PROBE_INLINE double Total() const {
+    const Floats lanes = (sums_[0] + sums_[1]) + (sums_[2] + sums_[3]);
+    const auto add = [](Vec a, Vec b) { return Vec(Floats(a) + Floats(b)); };
+    const Floats pair = Floats(V::FoldTo64(Vec(lanes), add));
+    return pair[0] + pair[1];
+  }
+
+ private:
+  static PROBE_INLINE void Add(Floats& sum, Floats x) { sum = V::MultiplyAdd(x, x, sum); }
+  Floats sums_[4] = {};
+};
+
+// Reads subnormals as they are, unlike TensorFlow's threads, and flushes results, which is quicker.
+class FloatMode {
+ public:
+  PROBE_INLINE FloatMode() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON); }
+  PROBE_INLINE ~FloatMode() { _mm_setcsr(callers_); }
+
+ private:
+  const unsigned callers_ = _mm_getcsr();
+};
+
 template <class V, class F>
 class BlockScanner {
   using Vec = typename V::Vec;
@@ -83,7 +128,8 @@ class BlockScanner {
   BlockScanner(const Thresholds& thresholds, int64_t* record)
       : thresholds_(thresholds), record_(record) {}
 
-  void Scan(const char* data, int64_t size) {
+  // Not inlined, so that its arithmetic stays within the FloatMode.
+  __attribute__((noinline)) void Scan(const char* data, int64_t size) {
     record_[kSize] += size;
     for (; size > 0; size -= kBlock, data += kBlock * sizeof(Bits)) {
       ahead_.Follow(data, kBlock * sizeof(Bits), size * sizeof(Bits));
@@ -135,22 +181,25 @@ class BlockScanner {
     if (max_ != 0) {
       CountBins();
       CountCastOutcomes();
+      AddSquares(record_[kSquares], Squares());
       if (MinKey(min_) > record_[kMinKey]) record_[kMinKey] = MinKey(min_);
       if (max_ > record_[kMaxKey]) record_[kMaxKey] = max_;
     }
     record_[kZeros] += size_ - nonzero_ - nonfinite_;
   }
 
-  // The pass that reads memory. Sets min_ (of the non-zero values), max_ and codes_.
+  // The pass that reads memory. Sets min_ (of the non-zero values), max_, codes_ and squares_.
   PROBE_INLINE void PackCodes() {
     Vec below_min = Lanes::Splat(static_cast<Bits>(-1)), max = {};
     Vec* codes = codes_;
+    SquareSums<V, F> squares;
     ForEachGroup<kPackPrefetch>([&](const char* group) {
       Vec values[sizeof(Bits)];
 #pragma GCC unroll 4
       for (unsigned i = 0; i < sizeof(Bits); ++i) {
         values[i] = Magnitudes(group + i * kWidth);
         max = Lanes::Max(max, values[i]);
+        squares.Add(i, values[i]);
         // Less one, a zero wraps round and so never wins.
         below_min = Lanes::Min(below_min, Lanes::Sub(values[i], Lanes::Splat(1)));
       }
@@ -160,6 +209,28 @@ class BlockScanner {
     codes_end_ = codes;
     min_ = static_cast<Bits>(Smallest(below_min) + 1);
     max_ = Largest(max);
+    squares_ = squares.Total();
+  }
+
+  // Of the block's finite values.
+  PROBE_INLINE double Squares() {
+    // Within these, the squares that matter neither overflow float32 nor are flushed.
+    const int exponent = kIsFloat16 ? 0 : (max_ >> F::kMantissaBits) - F::kBias;
+    const int shift = exponent >= 56 ? -72 : exponent < -40 ? 96 : 0;
+    return shift || nonfinite_ ? ScaledSquares(shift) * PowerOfTwo(-2 * shift) : squares_;
+  }
+
+  double ScaledSquares(int shift) {
+    const Vec infinity = Lanes::Splat(F::kInfinity);
+    const auto scale = static_cast<float>(PowerOfTwo(shift));
+    SquareSums<V, F> squares;
+    ForEachGroup<kComparePrefetch>([&](const char* group) {
+#pragma GCC unroll 4
+      for (unsigned i = 0; i < sizeof(Bits); ++i) {
+        squares.Add(i, Lanes::KeepBelow(Magnitudes(group + i * kWidth), infinity), scale);
+      }
+    });
+    return squares.Total();
   }
 
   // The codes of one group, in no particular order.
@@ -343,11 +414,13 @@ class BlockScanner {
   int nonzero_, nonfinite_;
   int low_bin_, high_bin_;
   Bits min_, max_;
+  double squares_;
 };
 
 template <class V>
 void ScanVectors(const Input& input, const Thresholds& thresholds, int64_t* record) {
   const auto* data = static_cast<const char*>(input.data);
+  const FloatMode mode;
   switch (input.dtype) {
     case DType::kFloat16:
       return BlockScanner<V, Float16>(thresholds, record).Scan(data, input.size);

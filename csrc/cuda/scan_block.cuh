@@ -6,8 +6,9 @@
 
 namespace probe::cuda {
 
-// A block also flushes after this many tiles, so that no narrow counter can wrap.
-constexpr uint32_t kMaxTilesPerFlush = 2048;
+// A block also flushes after this many tiles, so that no narrow counter can wrap, and so that a
+// thread adds only 1,024 squares in float32, which leaves a norm within 3e-5.
+constexpr uint32_t kMaxTilesPerFlush = 32;
 // A thread's 16-bit counts grow by at most one for each 4-byte word, head and tail included.
 static_assert(uint64_t{kMaxTilesPerFlush} * kTileBytes / 4 / kThreads + 1 <= 0xffff);
 static_assert(uint64_t{kMaxTilesPerFlush} * kTileBytes <= 0xffffffff, "32-bit counts and offsets");
@@ -17,14 +18,14 @@ template <class Counters>
 struct BlockState {
   Counters counters;
   uint32_t totals[kMinKey];
-  unsigned long long keys[kRecordWidth - kMinKey];
+  unsigned long long keys[kSquares - kMinKey];
+  double squares[kRecordWidth - kSquares];
 };
 
 // The hot loop, a tile at a time: all of a thread's loads, then its counting. Other warps cover
 // the wait. Loading a tile ahead does not help, as ptxas puts both tiles on one scoreboard.
-template <class F, class Counters>
-__device__ __forceinline__ void CountVectors(const uint4* vectors, uint32_t count, Tally<F>& tally,
-                                             Counters& counters) {
+template <class F, class Visit>
+__device__ __forceinline__ void VisitVectors(const uint4* vectors, uint32_t count, Visit visit) {
   // float64's wider tally leaves registers for only half the loads.
   constexpr int kLoads = F::kDType == DType::kFloat64 ? kLoadsPerThread / 2 : kLoadsPerThread;
   constexpr int kStride = kLoads * kThreads;
@@ -39,15 +40,40 @@ __device__ __forceinline__ void CountVectors(const uint4* vectors, uint32_t coun
 #pragma unroll
     for (const uint4& vector : loaded) {
       if constexpr (F::kDType == DType::kFloat64) {
-        tally.Add(uint64_t{vector.y} << 32 | vector.x, counters);
-        tally.Add(uint64_t{vector.w} << 32 | vector.z, counters);
+        visit(uint64_t{vector.y} << 32 | vector.x);
+        visit(uint64_t{vector.w} << 32 | vector.z);
       } else {
-        tally.Add(vector.x, counters);
-        tally.Add(vector.y, counters);
-        tally.Add(vector.z, counters);
-        tally.Add(vector.w, counters);
+        visit(vector.x);
+        visit(vector.y);
+        visit(vector.z);
+        visit(vector.w);
       }
     }
+  }
+}
+
+// Visits this thread's words of the data, padded with zeros.
+template <class F, class Visit>
+__device__ __forceinline__ void VisitWords(const char* data, uint32_t bytes, Visit visit) {
+  using Word = typename Tally<F>::Word;
+  const uint32_t to_aligned = -reinterpret_cast<uint64_t>(data) % kVectorBytes;
+  // Values that straddle the 16-byte boundaries are all head.
+  const uint32_t head =
+      to_aligned % sizeof(typename F::Bits) || to_aligned > bytes ? bytes : to_aligned;
+  const uint32_t vectors = (bytes - head) / kVectorBytes;
+  const uint32_t body = vectors * kVectorBytes;
+
+  VisitVectors<F>(reinterpret_cast<const uint4*>(data + head), vectors, visit);
+#pragma unroll 1
+  for (uint32_t at = threadIdx.x * sizeof(Word); at < bytes - body; at += kThreads * sizeof(Word)) {
+    Word word = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < sizeof(Word); ++i) {
+      // By bytes, because the head and the tail may have no alignment at all.
+      const uint32_t offset = at + i < head ? at + i : at + i + body;
+      if (offset < bytes) word |= Word{static_cast<unsigned char>(data[offset])} << (8 * i);
+    }
+    visit(word);
   }
 }
 
@@ -74,6 +100,31 @@ __device__ __forceinline__ void DepositExtremes(const Tally<F>& tally,
     atomicMax(&state.keys[0], static_cast<unsigned long long>(MinKey(smallest)));
     atomicMax(&state.keys[1], static_cast<unsigned long long>(largest));
   }
+}
+
+// Adds every thread's `value` to `total`, which is in shared memory.
+__device__ __forceinline__ void DepositSum(double value, double& total) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value += BitCast<double>(__shfl_xor_sync(0xffffffff, BitCast<uint64_t>(value), distance));
+  }
+  if (threadIdx.x % kWarpSize == 0 && value != 0) atomicAdd(&total, value);
+}
+
+// A second reading, because three sums do not fit in the registers beside float64's tally.
+__device__ __forceinline__ void DepositFloat64Squares(const char* data, uint32_t bytes,
+                                                      double* totals) {
+  double sums[kRecordWidth - kSquares] = {};
+  VisitWords<Float64>(data, bytes, [&](uint64_t word) {
+    const uint64_t magnitude = word & Float64::kMagnitudeMask;
+    const Scaled x = ScaledForSquaring<Float64>(magnitude < Float64::kInfinity ? magnitude : 0);
+#pragma unroll
+    for (int i = 0; i < kRecordWidth - kSquares; ++i) {
+      sums[i] += x.field == kSquares + i ? x.value * x.value : 0;
+    }
+  });
+#pragma unroll
+  for (int i = 0; i < kRecordWidth - kSquares; ++i) DepositSum(sums[i], totals[i]);
 }
 
 // Sums each row's copies into `totals`, and leaves the counters at zero.
@@ -109,10 +160,14 @@ __device__ __forceinline__ void Publish(BlockState<Counters>& state, uint32_t si
     const uint32_t total = state.totals[field] + (field == kSize || field == kZeros ? size : 0);
     state.totals[field] = 0;
     if (total) atomicAdd(&fields[field], static_cast<unsigned long long>(total));
-  } else if (field < kRecordWidth) {
+  } else if (field < kSquares) {
     const unsigned long long key = state.keys[field - kMinKey];
     state.keys[field - kMinKey] = 0;
     if (key) atomicMax(&fields[field], key);
+  } else if (field < kRecordWidth) {
+    const double squares = state.squares[field - kSquares];
+    state.squares[field - kSquares] = 0;
+    if (squares != 0) atomicAdd(reinterpret_cast<double*>(&fields[field]), squares);
   }
 }
 
@@ -120,34 +175,25 @@ __device__ __forceinline__ void Publish(BlockState<Counters>& state, uint32_t si
 template <class F, class Counters>
 __device__ __forceinline__ void ScanSegment(const char* data, uint32_t bytes, const Limits& limits,
                                             int64_t* record, BlockState<Counters>& state) {
-  using Word = typename Tally<F>::Word;
-  constexpr uint32_t kValueBytes = sizeof(typename F::Bits);
-  const uint32_t to_aligned = -reinterpret_cast<uint64_t>(data) % kVectorBytes;
-  // Values that straddle the 16-byte boundaries are all head.
-  const uint32_t head = to_aligned % kValueBytes || to_aligned > bytes ? bytes : to_aligned;
-  const uint32_t vectors = (bytes - head) / kVectorBytes;
-  const uint32_t body = vectors * kVectorBytes;
-
+  constexpr bool kIsFloat64 = F::kDType == DType::kFloat64;
   Tally<F> tally(limits.by_dtype[static_cast<int>(F::kDType)]);
-  CountVectors(reinterpret_cast<const uint4*>(data + head), vectors, tally, state.counters);
-#pragma unroll 1
-  for (uint32_t at = threadIdx.x * sizeof(Word); at < bytes - body; at += kThreads * sizeof(Word)) {
-    Word word = 0;
-#pragma unroll
-    for (uint32_t i = 0; i < sizeof(Word); ++i) {
-      // By bytes, because the head and the tail may have no alignment at all.
-      const uint32_t offset = at + i < head ? at + i : at + i + body;
-      if (offset < bytes) word |= Word{static_cast<unsigned char>(data[offset])} << (8 * i);
-    }
+  SquareSum<F> squares;
+  VisitWords<F>(data, bytes, [&](typename Tally<F>::Word word) {
     tally.Add(word, state.counters);
-  }
+    if constexpr (!kIsFloat64) squares.Add(word);
+  });
   tally.Deposit(state.counters);
 
   __syncthreads();  // every value is counted, and the last totals are published
   FoldRows(state);
   DepositExtremes(tally, state);
+  if constexpr (kIsFloat64) {
+    DepositFloat64Squares(data, bytes, state.squares);
+  } else {
+    DepositSum(squares.Total(), state.squares[0]);
+  }
   __syncthreads();  // the totals are whole, and the counters are clear
-  Publish(state, bytes / kValueBytes, record);
+  Publish(state, bytes / sizeof(typename F::Bits), record);
 }
 
 // The last tensor that starts at or before `tile`.
@@ -168,7 +214,8 @@ __device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counter
     state.counters.counts[i / Counters::kCopies][i % Counters::kCopies] = 0;
   }
   if (threadIdx.x < kMinKey) state.totals[threadIdx.x] = 0;
-  if (threadIdx.x < kRecordWidth - kMinKey) state.keys[threadIdx.x] = 0;
+  if (threadIdx.x < kSquares - kMinKey) state.keys[threadIdx.x] = 0;
+  if (threadIdx.x < kRecordWidth - kSquares) state.squares[threadIdx.x] = 0;
   __syncthreads();  // the state is clear
 
   uint32_t tile = uint64_t{batch.tile_count} * blockIdx.x / gridDim.x;

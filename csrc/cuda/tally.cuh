@@ -31,6 +31,44 @@ __device__ __forceinline__ uint32_t ExponentRow(typename F::Bits magnitude) {
   }
 }
 
+template <class F>
+struct SumFor {
+  using Type = double;
+};
+template <>
+struct SumFor<Float16> {
+  using Type = float;
+};
+
+// One thread's sum of the finite values' squares, for the formats that float32 holds. A float16's
+// is summed in float32, whose rounding kMaxTilesPerFlush bounds; the others need a double's range.
+template <class F>
+class SquareSum {
+ public:
+  __device__ __forceinline__ void Add(uint32_t word) {
+    if constexpr (F::kDType == DType::kFloat16) {
+      const uint32_t magnitudes = word & 0x7fff7fff;  // as in Tally, so that both share a widening
+      AddValue(WidenFloat16(magnitudes));
+      AddValue(WidenFloat16(magnitudes >> 16));
+    } else if constexpr (F::kDType == DType::kBFloat16) {
+      AddValue(word << 16);
+      AddValue(word & 0xffff0000);
+    } else {
+      AddValue(word);
+    }
+  }
+  __device__ __forceinline__ double Total() const { return sum_; }
+
+ private:
+  __device__ __forceinline__ void AddValue(uint32_t bits) {
+    const float x = __uint_as_float(bits);
+    const decltype(sum_) finite = fabsf(x) < __uint_as_float(Float32::kInfinity) ? x : 0;
+    sum_ += finite * finite;
+  }
+
+  typename SumFor<F>::Type sum_ = 0;
+};
+
 // The record's field for an exponent row, once zeros and NaNs have been taken out.
 __device__ __forceinline__ int FieldOfExponentRow(uint32_t row) {
   return FieldOf<Float32>(row == kTinyRow ? 1 : row << Float32::kMantissaBits);

@@ -86,14 +86,14 @@ Int64Array Adopt(std::vector<int64_t>&& values) {
   return Int64Array(owned->size(), owned->data(), owner);
 }
 
-py::tuple Unpack(const std::vector<std::string_view>& segments,
+py::tuple Unpack(const std::vector<std::string_view>& segments, int version,
                  const std::vector<int64_t>& first_positions, size_t expected_rows) {
   std::vector<int64_t> positions, records;
   {
     py::gil_scoped_release released;
     records.reserve(expected_rows * kRecordWidth);
     for (size_t i = 0; i < segments.size(); ++i) {
-      if (!storage::Unpack(segments[i], first_positions.at(i), positions, records)) {
+      if (!storage::Unpack(segments[i], version, first_positions.at(i), positions, records)) {
         throw std::invalid_argument("a segment is malformed");
       }
     }

@@ -6,6 +6,7 @@ namespace probe::storage {
 namespace {
 
 constexpr int kMaxVarintBytes = 10;
+constexpr int kDroppedSquaresBits = 32;  // the rest keep a norm to six digits
 
 char* PutVarint(char* out, uint64_t value) {
   for (; value >= 0x80; value >>= 7) *out++ = static_cast<char>(value | 0x80);
@@ -35,6 +36,11 @@ void Pack(int64_t position_delta, const int64_t* record, std::string& segment) {
   if (first < end) {
     out = PutVarint(out, MinKey(record[kMinKey]));  // its own inverse
     out = PutVarint(out, record[kMaxKey]);
+    for (int field = kSquares; field < kRecordWidth; ++field) {
+      // Rounded, and unsigned because the sign is never set.
+      const uint64_t half = uint64_t{1} << (kDroppedSquaresBits - 1);
+      out = PutVarint(out, (record[field] + half) >> kDroppedSquaresBits);
+    }
   }
   segment.append(bytes, out - bytes);
 }
@@ -95,8 +101,8 @@ std::vector<std::string> Packer::Take() {
   return segments;
 }
 
-bool Unpack(std::string_view segment, int64_t first_position, std::vector<int64_t>& positions,
-            std::vector<int64_t>& records) {
+bool Unpack(std::string_view segment, int version, int64_t first_position,
+            std::vector<int64_t>& positions, std::vector<int64_t>& records) {
   VarintReader reader(segment);
   auto position = static_cast<uint64_t>(first_position);
   while (!reader.done()) {
@@ -112,6 +118,9 @@ bool Unpack(std::string_view segment, int64_t first_position, std::vector<int64_
     if (bins) {
       record[kMinKey] = MinKey(reader.Next());
       record[kMaxKey] = reader.Next();
+      for (int field = kSquares; version >= 2 && field < kRecordWidth; ++field) {
+        record[field] = static_cast<uint64_t>(reader.Next()) << kDroppedSquaresBits;
+      }
     }
     if (!reader.ok()) return false;
     positions.push_back(static_cast<int64_t>(position));

@@ -30,8 +30,8 @@ class Packer {
 };
 
 // Appends the segment's records, and their positions plus `first_position`.
-// Returns false if the segment is malformed.
-bool Unpack(std::string_view segment, int64_t first_position, std::vector<int64_t>& positions,
-            std::vector<int64_t>& records);
+// Returns false if the segment is malformed. `version` is the run format's.
+bool Unpack(std::string_view segment, int version, int64_t first_position,
+            std::vector<int64_t>& positions, std::vector<int64_t>& records);
 
 }  // namespace probe::storage

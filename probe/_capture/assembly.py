@@ -68,5 +68,4 @@ class Assembler:
 def _merge_by_tag(rows: np.ndarray, tags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     order = np.argsort(tags)
     rows, (distinct, starts) = rows[order], np.unique(tags[order], return_index=True)
-    sums = np.add.reduceat(rows[:, : record.MIN_KEY], starts)
-    return np.hstack([sums, np.maximum.reduceat(rows[:, record.MIN_KEY :], starts)]), distinct
+    return record.merge(rows, starts), distinct

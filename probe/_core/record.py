@@ -11,10 +11,33 @@ EXPONENTS = np.arange(-64, 64)
 EXPONENTS.flags.writeable = False
 
 COUNTS = ("size", "zeros", "nans", "infs", "overflow", "underflow", "subnormal")
-SIZE, ZEROS, NANS, INFS, OVERFLOW, UNDERFLOW, SUBNORMAL, MIN_KEY, MAX_KEY, WIDTH = range(
+SIZE, ZEROS, NANS, INFS, OVERFLOW, UNDERFLOW, SUBNORMAL, MIN_KEY, MAX_KEY, SQUARES = range(
     BINS, BINS + 10
 )
+WIDTH = SQUARES + 3
 MIN_KEY_BASE = 2**63 - 1
+SQUARES_SHIFT = 600
+"""The last three fields sum squares, as float64: of ordinary values, of tiny ones scaled up by this
+many bits, and of huge ones scaled down."""
+
+
+def norms(records: np.ndarray) -> np.ndarray:
+    roots = np.sqrt(records[..., SQUARES:].view(np.float64))
+    with np.errstate(over="ignore", under="ignore"):
+        return np.hypot.reduce(np.ldexp(roots, [0, -SQUARES_SHIFT, SQUARES_SHIFT]), axis=-1)
+
+
+def merge(records: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """One record for each run of records, from one of `starts` to the next."""
+    counts, keys, squares = np.split(records, [MIN_KEY, SQUARES], axis=1)
+    sums = np.add.reduceat(squares.view(np.float64), starts).view(np.int64)
+    return np.hstack([np.add.reduceat(counts, starts), np.maximum.reduceat(keys, starts), sums])
+
+
+def agree(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether they are the same records, but for the rounding of their norms."""
+    is_exact = np.array_equal(a[..., :SQUARES], b[..., :SQUARES])
+    return is_exact and np.allclose(norms(a), norms(b), rtol=1e-4, atol=0)
 
 
 def extremes(records: np.ndarray, dtype: int) -> tuple[np.ndarray, np.ndarray]:

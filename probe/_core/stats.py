@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -34,11 +35,14 @@ class Stats:
     dtype: str
     target: str
     scale: float
+    norm: float = math.nan
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Stats):
             return NotImplemented
-        return all(np.array_equal(value, getattr(other, key)) for key, value in vars(self).items())
+        # Not the norm, whose last digits depend on the order of the values.
+        exact = vars(self).keys() - {"norm"}
+        return all(np.array_equal(getattr(self, key), getattr(other, key)) for key in exact)
 
     def __repr__(self) -> str:
         return describe_stats(self)
@@ -52,9 +56,12 @@ def stats_from_records(
     for code in set(dtypes):
         ranges[:, codes == code] = record.extremes(records[codes == code], code)
     counts = records[:, record.SIZE : record.MIN_KEY].tolist()
+    parts = zip(
+        counts, records, ranges.T.tolist(), dtypes, record.norms(records).tolist(), strict=True
+    )
     return [
-        Stats(*count, row[: record.BINS], *extent, SOURCES[code].name, target, scale)  # type: ignore[call-arg]
-        for count, row, extent, code in zip(counts, records, ranges.T.tolist(), dtypes, strict=True)
+        Stats(*count, row[: record.BINS], *extent, SOURCES[code].name, target, scale, norm)  # type: ignore[call-arg]
+        for count, row, extent, code, norm in parts
     ]
 
 
@@ -72,6 +79,7 @@ class History:
     histogram: np.ndarray
     min_abs: np.ndarray
     max_abs: np.ndarray
+    norm: np.ndarray
     present: np.ndarray
 
     def __repr__(self) -> str:
@@ -93,7 +101,12 @@ def history_from_records(
     smallest, largest = record.extremes(records, dtype)
     histogram = records[:, : record.BINS]
     return History(
-        **counts, histogram=histogram, min_abs=smallest, max_abs=largest, present=present
+        **counts,
+        histogram=histogram,
+        min_abs=smallest,
+        max_abs=largest,
+        norm=record.norms(records),
+        present=present,
     )
 
 
@@ -115,5 +128,6 @@ def _merge(a: History, b: History) -> History:
         **sums,
         min_abs=np.where(both, np.minimum(a.min_abs, b.min_abs), a.min_abs + b.min_abs),
         max_abs=np.maximum(a.max_abs, b.max_abs),
+        norm=np.hypot(a.norm, b.norm),
         present=a.present | b.present,
     )

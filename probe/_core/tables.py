@@ -52,7 +52,7 @@ def describe_stats(stats: Stats) -> str:
     ]
     parts = [
         f"{stats.size:,} {stats.dtype} values{scaled}, target {stats.target}; "
-        f"non-zero |x| from {stats.min_abs:.3g} to {stats.max_abs:.3g}",
+        f"non-zero |x| from {stats.min_abs:.3g} to {stats.max_abs:.3g}, norm {stats.norm:.3g}",
         table(rows, "<>>"),
         _bars(stats.histogram, TARGETS[stats.target], stats.scale),
         PREDICTION_NOTE.format(target=stats.target),

@@ -31,6 +31,7 @@ class Stream:
     dropped: int = 0
     chunks: list[Chunk] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
+    version: int = field(default_factory=lambda: chunks.VERSION)
 
     def take_notes(self, notes: dict[str, Any]) -> None:
         self.about.update(notes.get("about", {}))
@@ -55,8 +56,11 @@ class Stream:
                         segments.append(segment)
                         starts.append(position)
                     position += chunk.steps
-        positions, records = load_module("_core").unpack(segments, starts, position)
-        return positions, records.reshape(-1, record.WIDTH)
+        positions, records = load_module("_core").unpack(segments, self.version, starts, position)
+        records = records.reshape(-1, record.WIDTH)
+        if self.version < 2:
+            records.view(np.float64)[:, record.SQUARES] = np.nan
+        return positions, records
 
     def report(self, damage: str) -> None:
         if damage not in self.damage:
@@ -70,13 +74,13 @@ def read_stream(sources: Sequence[Source]) -> Stream:
     for index, source in enumerate(sources):
         size = source.size
         with source.reading() as read:
-            at = 0 if index else _check_signature(source, read)
+            at = 0 if index else _check_signature(stream, source, read)
             while at < size:
                 at = _read_chunk(stream, source, read, at, size)
     return stream
 
 
-def _check_signature(source: Source, read: Read) -> int:
+def _check_signature(stream: Stream, source: Source, read: Read) -> int:
     """The offset of the first chunk."""
     signature = read(0, chunks.SIGNATURE.size)
     if not chunks.MAGIC.startswith(signature[: len(chunks.MAGIC)]):
@@ -89,6 +93,7 @@ def _check_signature(source: Source, read: Read) -> int:
             f"{source.name} has format version {version}, newer than this probe reads "
             f"({chunks.VERSION}); upgrade tf-numerics-probe"
         )
+    stream.version = version
     return len(signature)
 
 

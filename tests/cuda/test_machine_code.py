@@ -13,7 +13,7 @@ from tests.cuda.tools import cuda_module_path, find_program, require, run
 BEFORE_BLACKWELL = {75, 80, 86, 89, 90}
 # For each dtype's hot loop on sm_90: (values counted, loads, most instructions for a value).
 # To keep up with an H100's memory a float16 value can take about 20 instructions.
-HOT_LOOPS = [(4, 2, 60), (16, 4, 21), (32, 4, 16), (32, 4, 16)]
+HOT_LOOPS = [(4, 2, 60), (16, 4, 23), (32, 4, 20), (32, 4, 20)]
 
 
 def cuobjdump(*arguments):
@@ -48,8 +48,8 @@ def assert_fit_for_hopper(path):
         loads = [text for text in body if re.search(r"\bLD[GS]?\b", text)]
         assert all("LDG.E.128" in text for text in loads)
         assert sum("BRA" in text for text in body) == 1
-        values = sum("ATOMS" in text for text in body)
-        found.append((values, len(loads), len(body) / values))
+        if values := sum("ATOMS" in text for text in body):  # not float64's loop for its squares
+            found.append((values, len(loads), len(body) / values))
     for (values, loads, each), wanted in zip(sorted(found), HOT_LOOPS, strict=True):
         assert (values, loads) == wanted[:2]
         assert each <= wanted[2]

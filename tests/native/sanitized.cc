@@ -1,4 +1,5 @@
 // Drives the native core on buffers of exactly the right size, for the sanitizers to watch.
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
@@ -38,6 +39,15 @@ std::vector<int64_t> Scan(const std::vector<Input>& inputs, const Limits& limits
   return records;
 }
 
+// Sums of squares depend on their order, and are stored rounded.
+bool Agree(const std::vector<int64_t>& a, const std::vector<int64_t>& b) {
+  for (size_t i = 0; i < a.size(); ++i) {
+    const double x = BitCast<double>(a[i]), y = BitCast<double>(b.at(i));
+    if (i % kRecordWidth < kSquares ? a[i] != b[i] : !(std::abs(x - y) <= 1e-4 * x)) return false;
+  }
+  return a.size() == b.size();
+}
+
 void CheckPacking(const std::vector<int64_t>& records) {
   storage::Packer packer;
   for (size_t at = 0; at < records.size(); at += kRecordWidth) {
@@ -46,10 +56,11 @@ void CheckPacking(const std::vector<int64_t>& records) {
   }
   std::string segment = packer.Take().at(0);
   std::vector<int64_t> positions, unpacked;
-  Require(storage::Unpack(segment, 0, positions, unpacked) && unpacked == records, "round trip");
+  Require(storage::Unpack(segment, 2, 0, positions, unpacked) && Agree(unpacked, records),
+          "round trip");
   for (int i = 0; i < 20; ++i) {
     segment[random_bits() % segment.size()] = static_cast<char>(random_bits());
-    storage::Unpack(segment.substr(0, random_bits() % segment.size()), 0, positions, unpacked);
+    storage::Unpack(segment.substr(0, random_bits() % segment.size()), 2, 0, positions, unpacked);
   }
 }
 
@@ -73,7 +84,7 @@ int main() {
     }
     const std::vector<int64_t> expected = Scan(inputs, limits, 1, cpu::ScanPortable);
     for (const cpu::InstructionSet& set : cpu::SupportedInstructionSets()) {
-      Require(Scan(inputs, limits, 3, set.kernel) == expected, set.name);
+      Require(Agree(Scan(inputs, limits, 3, set.kernel), expected), set.name);
     }
     CheckPacking(expected);
   }

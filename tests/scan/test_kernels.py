@@ -1,5 +1,6 @@
 """Every CPU path against the reference."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -78,3 +79,13 @@ def test_threads_split_large_tensors_and_group_small_ones(path):
     dtypes = rng.choice(reference.SOURCES, len(sizes))
     arrays = [reference.sample(rng, "heavy-tailed", *p) for p in zip(sizes, dtypes, strict=True)]
     check(path, arrays, threads=4)
+
+
+def test_the_norm_at_every_magnitude(path):
+    """Squares overflow and underflow long before values do."""
+    rng = np.random.default_rng(2)
+    for dtype in reference.SOURCES:
+        info = ml_dtypes.finfo(dtype)
+        exponents = np.unique(np.linspace(info.minexp - info.nmant, info.maxexp - 2, 300).round())
+        check(path, [(rng.uniform(1, 2, 700) * 2.0**e).astype(dtype) for e in exponents])
+        check(path, [np.full(3_000_000, 1.1, dtype)])

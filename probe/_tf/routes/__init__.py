@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from probe._core import formats
+from probe._core import formats, record
 from probe._core.native import REBUILD
 from probe._core.warn import WarnOnce
 from probe._scan.device import cuda_status
@@ -93,5 +93,5 @@ def _self_test(route: Scan, kind: str) -> None:
     if _kind(records.device) != kind:
         raise RuntimeError(f"it was built without a {kind} kernel")
     expected, _ = scan_on_host(arrays, [""] * len(arrays), limits, instruction_set="portable")
-    if not np.array_equal(records, expected):
+    if not record.agree(records.numpy(), expected):
         raise RuntimeError("it gave wrong counts in a self-test")

@@ -32,8 +32,7 @@ def _scan_one(tensor: tf.Tensor, limits: tuple[int, ...]) -> tf.Tensor:
 
     def add_slice(start: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         part = _record(tf.slice(bits, [start], tf.constant([_SLICE], tf.int64)), source, thresholds)
-        is_sum = tf.range(record.WIDTH) < record.MIN_KEY
-        return start + _SLICE, tf.where(is_sum, total + part, tf.maximum(total, part))
+        return start + _SLICE, _merge(total, part)
 
     whole = size - size % _SLICE
     rest = _record(bits[tf.constant(whole, tf.int64) :], source, thresholds)
@@ -41,6 +40,14 @@ def _scan_one(tensor: tf.Tensor, limits: tuple[int, ...]) -> tf.Tensor:
     return tf.while_loop(lambda at, _: at < whole, add_slice, (start, rest), parallel_iterations=1)[
         1
     ]
+
+
+def _merge(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    squares = tf.bitcast(tf.bitcast(a, tf.float64) + tf.bitcast(b, tf.float64), tf.int64)
+    field = tf.range(record.WIDTH, dtype=tf.int64)
+    return tf.where(
+        field < record.MIN_KEY, a + b, tf.where(field < record.SQUARES, tf.maximum(a, b), squares)
+    )
 
 
 def _record(bits: tf.Tensor, source: formats.Format, thresholds: tuple[int, ...]) -> tf.Tensor:
@@ -60,7 +67,31 @@ def _record(bits: tf.Tensor, source: formats.Format, thresholds: tuple[int, ...]
     outcomes = [overflow, tf.reduce_sum(histogram) - nonzero, nonzero - normal]
     extremes = [tf.maximum(tf.reduce_max(key), 0) for key in keys]
     size = tf.reduce_sum(counts, keepdims=True)
-    return tf.concat([histogram, size, special, tf.stack(outcomes + extremes)], 0)
+    return tf.concat(
+        [histogram, size, special, tf.stack(outcomes + extremes), _squares(live, source)], 0
+    )
+
+
+def _squares(magnitude: tf.Tensor, source: formats.Format) -> tf.Tensor:
+    """Built from the bits, because TensorFlow reads a subnormal as zero."""
+    bits, shift = _int64(source.mantissa_bits), record.SQUARES_SHIFT
+    steps = tf.maximum(tf.bitwise.right_shift(magnitude, bits) - 1, 0)
+    mantissa = tf.cast(magnitude - tf.bitwise.left_shift(steps, bits), tf.float64)
+    exponent = steps + (source.min_exponent - source.mantissa_bits)
+
+    def total(counts: tf.Tensor | None, shift: int) -> tf.Tensor:
+        power = tf.bitcast(tf.bitwise.left_shift(exponent + (shift + 1023), _int64(52)), tf.float64)
+        squares = tf.square(mantissa * power)
+        return tf.reduce_sum(
+            squares if counts is None else tf.where(counts, squares, tf.zeros([], tf.float64))
+        )
+
+    if source.max_exponent < shift // 2:
+        sums = [total(None, 0), *[tf.zeros([], tf.float64)] * 2]
+    else:
+        is_tiny, is_huge = exponent < -shift // 2, exponent > shift // 2
+        sums = [total(~is_tiny & ~is_huge, 0), total(is_tiny, shift), total(is_huge, -shift)]
+    return tf.bitcast(tf.stack(sums), tf.int64)
 
 
 def _bins(magnitude: tf.Tensor, source: formats.Format) -> tf.Tensor:

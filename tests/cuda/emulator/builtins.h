@@ -52,6 +52,12 @@ inline uint32_t __vmins2(uint32_t a, uint32_t b) {
 }
 inline uint32_t __vmaxs2(uint32_t a, uint32_t b) { return ~__vmins2(~a, ~b); }
 
+inline float __uint_as_float(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof(value));
+  return value;
+}
+
 // PTX's cvt.f32.f16. Like the GPU, it does not keep a NaN's payload.
 inline uint32_t WidenFloat16(uint16_t bits) {
   const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
