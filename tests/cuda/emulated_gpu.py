@@ -1,40 +1,22 @@
-"""Arrays in the emulated driver's memory. Loading that driver is for good: use a new process."""
+"""Arrays in the stand-in driver's memory. Loading that driver is for good: use a new process."""
 
 import ctypes
-from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 
 import numpy as np
 
 import probe
 from probe._scan.capsule import tensor_in
-
-CONTROLS = {
-    "Set": (None, c_char_p, c_int),
-    "Fail": (None, c_char_p, c_int),
-    "Calls": (c_int, c_char_p),
-    "Allocations": (c_int,),
-    "Allocate": (c_void_p, c_size_t, c_int, c_bool),
-    "NewStream": (c_void_p, c_int),
-    "CopyLater": (None, c_void_p, c_void_p, c_size_t, c_void_p),
-    "Capture": (None, c_void_p, c_bool),
-    "Replay": (None, c_void_p),
-}
+from tests.stand_in_gpu.controls import StandIn
 
 
-class EmulatedGpu:
-    def __init__(self, path):
-        # Once loaded, it is what probe gets on asking for libcuda.so.1.
-        self.driver = ctypes.CDLL(path)
-        for name, types in CONTROLS.items():
-            setattr(self, name, ctypes.CFUNCTYPE(*types)((f"Emulator{name}", self.driver)))
-
+class EmulatedGpu(StandIn):
     def scan(self, arrays, **options):
         return probe.scan(arrays, **options)
 
     def memory(self, x, offset=0, device=0, pooled=False):
         """A NumPy array over a copy of `x` on the GPU, which ends where its allocation does."""
         size = offset + x.nbytes
-        buffer = (ctypes.c_char * size).from_address(self.Allocate(size, device, pooled))
+        buffer = (ctypes.c_char * size).from_address(self.allocate(size, device, pooled))
         buffer[offset:] = x.tobytes()
         return np.ndarray(x.shape, x.dtype, buffer, offset)
 

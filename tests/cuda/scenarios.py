@@ -1,6 +1,5 @@
-"""python -m tests.cuda.scenarios DRIVER NAME...: what the tests run on the emulated driver."""
+"""python -m tests.cuda.scenarios DRIVER NAME...: what the tests run on the stand-in driver."""
 
-import ctypes
 import mmap
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -45,39 +44,39 @@ def stats_of(records, dtype=FLOAT32):
 
 def any_grid_and_any_order(gpu):
     for generation, blocks in enumerate((1, 2, 7, 396)):
-        gpu.Set(b"generation", 1 + generation)
-        gpu.Set(b"multiprocessors", blocks)
+        gpu.set(generation=1 + generation)
+        gpu.set(multiprocessors=blocks)
         for order in range(3):
-            gpu.Set(b"order", order)
+            gpu.set(order=order)
             checks.tensors_ending_around_a_tile(gpu)
-    assert gpu.Calls(b"cuModuleLoadData") >= 4
+    assert gpu.calls("cuModuleLoadData") >= 4
 
 
 def one_block_outlasts_its_16_bit_counts(gpu):
-    gpu.Set(b"multiprocessors", 1)
+    gpu.set(multiprocessors=1)
     size = 2**26 + 2**16  # over 65,535 words for each thread
     stats = probe.scan(gpu.upload(np.full(size, 2.0**-20, np.float16)))
     assert (stats.size, stats.zeros, stats.subnormal, stats.histogram[44]) == (size, 0, size, size)
 
 
 def more_than_32_bits_of_values(gpu):
-    gpu.Set(b"multiprocessors", 1)
+    gpu.set(multiprocessors=1)
     size = 2**32 + 3
     # Pages that are only read all share one page of zeros.
     x = np.frombuffer(mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE), np.float16)
     x[-1] = 3.0
-    stream = gpu.NewStream(0)
+    stream = gpu.new_stream(0)
     records = enqueue(gpu, [triple(x)], stream)
-    gpu.Replay(stream)
+    gpu.finish(stream)
     stats = stats_of(records, FLOAT16)
     assert (stats.size, stats.zeros, stats.histogram[65], stats.max_abs) == (size, size - 1, 1, 3)
 
 
 def lists_split_only_when_they_must(gpu):
     def launches(sizes):
-        before = gpu.Calls(b"cuLaunchKernel")
-        enqueue(gpu, [(256, size, FLOAT32) for size in sizes], gpu.NewStream(0))  # never run
-        return gpu.Calls(b"cuLaunchKernel") - before
+        before = gpu.calls("cuLaunchKernel")
+        enqueue(gpu, [(256, size, FLOAT32) for size in sizes], gpu.new_stream(0))  # never run
+        return gpu.calls("cuLaunchKernel") - before
 
     assert launches([int(np.prod(shape)) for shape in shapes.resnet50()]) == 1
     assert [launches([1] * count) for count in (0, 240, 241, 1000)] == [0, 1, 2, 5]
@@ -89,34 +88,33 @@ def lists_split_only_when_they_must(gpu):
 
 
 def scan_only_queues_work_on_the_streams_gpu(gpu):
-    x, stream = values(), gpu.NewStream(1)
+    x, stream = values(), gpu.new_stream(1)
     records = enqueue(gpu, [triple(gpu.memory(x, device=1))], stream, device=1)
     assert (records == -1).all()
-    assert gpu.Calls(b"launches on GPU 1") == 1
-    assert gpu.Calls(b"cuCtxPushCurrent_v2") == gpu.Calls(b"cuCtxPopCurrent_v2") == 1
-    gpu.Replay(stream)
+    assert gpu.calls("launches on GPU 1") == 1
+    assert gpu.calls("cuCtxPushCurrent_v2") == gpu.calls("cuCtxPopCurrent_v2") == 1
+    gpu.finish(stream)
     assert_matches(stats_of(records), x)
 
 
 def first_use_can_be_captured_and_replayed(gpu):
-    memory, stream = gpu.memory(values()), gpu.NewStream(0)
-    gpu.Capture(stream, True)
-    records = enqueue(gpu, [triple(memory)], stream)
-    gpu.Capture(stream, False)
+    memory, stream = gpu.memory(values()), gpu.new_stream(0)
+    with gpu.capture(stream) as graph:
+        records = enqueue(gpu, [triple(memory)], stream)
     for seed in (1, 2):
         memory[:] = values(seed=seed)
-        gpu.Replay(stream)
+        gpu.replay(graph, stream)
         assert_matches(stats_of(records), values(seed=seed))
 
 
 def a_disabled_scan_reads_nothing(gpu):
-    enabled, stream = gpu.memory(np.ones(1, np.int64)), gpu.NewStream(0)
+    enabled, stream = gpu.memory(np.ones(1, np.int64)), gpu.new_stream(0)
     records = enqueue(gpu, [triple(gpu.memory(values()))], stream, enabled)
-    gpu.Replay(stream)
+    gpu.finish(stream)
     assert_matches(stats_of(records), values())
     enqueue(gpu, [(256, 10**6, FLOAT32)], stream, enabled)  # reading this would crash
     enabled[0] = 0
-    gpu.Replay(stream)
+    gpu.finish(stream)
 
 
 def threads_share_one_module(gpu):
@@ -125,7 +123,7 @@ def threads_share_one_module(gpu):
     with ThreadPoolExecutor(4) as pool:
         for stats, x in zip(pool.map(probe.scan, uploaded), arrays, strict=True):
             assert_matches(stats, x)
-    assert gpu.Calls(b"cuModuleLoadData") == 1
+    assert gpu.calls("cuModuleLoadData") == 1
 
 
 def each_array_is_scanned_where_it_lies(gpu):
@@ -134,20 +132,20 @@ def each_array_is_scanned_where_it_lies(gpu):
     places.append(gpu.upload(arrays[3], device=1, pooled=True))
     for stats, x in zip(probe.scan(places), arrays, strict=True):
         assert_matches(stats, x)
-    assert (gpu.Calls(b"launches on GPU 0"), gpu.Calls(b"launches on GPU 1")) == (1, 1)
+    assert (gpu.calls("launches on GPU 0"), gpu.calls("launches on GPU 1")) == (1, 1)
 
 
 def the_producers_stream_is_waited_for(gpu):
-    x, stream = values(), gpu.NewStream(0)
+    x, stream = values(), gpu.new_stream(0)
 
     def unfinished():
         memory = gpu.memory(np.zeros_like(x))
-        gpu.CopyLater(memory.ctypes.data, x.ctypes.data, x.nbytes, stream)
+        gpu.copy_later(memory.ctypes.data, x.ctypes.data, x.nbytes, stream)
         return memory
 
     def order_before(consumer):
         assert consumer == 1
-        gpu.driver.cuStreamSynchronize(ctypes.c_void_p(stream))
+        gpu.finish(stream)
 
     def refuse_streams(consumer):
         if consumer is not None:
@@ -155,7 +153,7 @@ def the_producers_stream_is_waited_for(gpu):
 
     assert_matches(probe.scan(InterfaceArray(unfinished(), stream=stream)), x)
     assert_matches(probe.scan(DlpackArray(unfinished(), order_before)), x)
-    assert gpu.Calls(b"cuCtxSynchronize") == 0
+    assert gpu.calls("cuCtxSynchronize") == 0
     assert_matches(probe.scan(InterfaceArray(unfinished(), stream=None, version=2)), x)
     assert_matches(probe.scan(DlpackArray(unfinished(), refuse_streams)), x)
     assert_matches(probe.scan(DlpackArray(unfinished()).__dlpack__()), x)
@@ -175,14 +173,14 @@ def dlpack_exporters_and_capsules(gpu):
 def dense_arrays_are_not_copied(gpu):
     x = gpu.upload(values(6000).reshape(10, 20, 30))
     probe.scan([x, x.T, x[::-1, :, ::-1], x[2:4], x[None, 3]])
-    assert (gpu.Calls(b"cuLaunchKernel"), gpu.Calls(b"cuMemAlloc_v2")) == (1, 1)
+    assert (gpu.calls("cuLaunchKernel"), gpu.calls("cuMemAlloc_v2")) == (1, 1)
 
 
 def gaps_are_packed_a_piece_at_a_time(gpu):
     row = values(1001, np.float64)
     wide = np.broadcast_to(gpu.memory(row), (2200, 1001))
     assert_matches(probe.scan(InterfaceArray(wide)), np.broadcast_to(row, wide.shape))
-    assert gpu.Calls(b"cuLaunchKernel") == 4
+    assert gpu.calls("cuLaunchKernel") == 4
 
 
 def bad_arrays_are_named(gpu):
@@ -213,13 +211,13 @@ def every_failing_call_is_reported(gpu):
     """
     renamed = {"cuCtxPushCurrent", "cuMemAlloc", "cuMemcpyDtoH"}
     for generation, function in enumerate(functions.split()):
-        symbol = (function + "_v2" * (function in renamed)).encode()
-        gpu.Set(b"generation", generation)
-        gpu.Fail(symbol, OUT_OF_MEMORY)
+        symbol = function + "_v2" * (function in renamed)
+        gpu.set(generation=generation)
+        gpu.fail(symbol, OUT_OF_MEMORY)
         with pytest.raises(RuntimeError, match=f"{function} failed with CUDA_ERROR_OUT_OF_MEMORY"):
             probe.scan(arrays)
-        gpu.Fail(symbol, 0)
-        assert gpu.Allocations() == 1
+        gpu.fail(symbol, 0)
+        assert gpu.allocations() == 1
         assert_matches(probe.scan(x), values())
 
 
@@ -230,26 +228,26 @@ def the_status_gives_each_cause_and_remedy(gpu):
         assert "\n" not in line
         assert all(phrase in line for phrase in phrases), line
 
-    gpu.Fail(b"cuDriverGetVersion", STUB_LIBRARY)
+    gpu.fail("cuDriverGetVersion", STUB_LIBRARY)
     assert_unusable("not a working driver", "stubs")
-    gpu.Fail(b"cuDriverGetVersion", 0)
-    gpu.Set(b"version", 11080)
+    gpu.fail("cuDriverGetVersion", 0)
+    gpu.set(version=11080)
     assert_unusable("driver supports CUDA 11.8", "update the driver")
     if " 12." not in load_module("_cuda").BUILD:
-        gpu.Set(b"version", 12040)
+        gpu.set(version=12040)
         assert_unusable("driver supports CUDA 12.4", "PROBE_CUDA=nvrtc")
-    gpu.Set(b"version", 14000)
-    gpu.Fail(b"cuInit", NO_DEVICE)
+    gpu.set(version=14000)
+    gpu.fail("cuInit", NO_DEVICE)
     assert_unusable("CUDA_ERROR_NO_DEVICE", "CUDA_VISIBLE_DEVICES")
-    gpu.Fail(b"cuInit", 0)
-    gpu.Fail(b"cuModuleLoadData", NO_BINARY)
-    assert_unusable("no kernel for Emulated GPU 0 (sm_90)", "PROBE_CUDA=nvrtc")
-    gpu.Fail(b"cuModuleLoadData", NEWER_PTX)
+    gpu.fail("cuInit", 0)
+    gpu.fail("cuModuleLoadData", NO_BINARY)
+    assert_unusable("no kernel for Stand-in GPU 0 (sm_80)", "PROBE_CUDA=nvrtc")
+    gpu.fail("cuModuleLoadData", NEWER_PTX)
     assert_unusable("too old to compile", "update")
-    gpu.Fail(b"cuModuleLoadData", 0)
+    gpu.fail("cuModuleLoadData", 0)
     usable, line = cuda_status()
     assert usable
-    assert line.endswith("running on Emulated GPU 0 (sm_90), driver for CUDA 14.0")
+    assert line.endswith("running on Stand-in GPU 0 (sm_80), driver for CUDA 14.0")
 
 
 LAUNCH_SCENARIOS = [

@@ -1,6 +1,8 @@
 """Finding and running what the CUDA tests need."""
 
+import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -24,6 +26,13 @@ def require(found, reason):
 def cuda_module_path():
     path = library_path("_cuda" + sysconfig.get_config_var("EXT_SUFFIX"))
     return require(path, "probe was built without its CUDA kernels")
+
+
+def require_stand_in():
+    cuda_module_path()
+    require(platform.machine() == "x86_64", "the stand-in GPU needs x86-64")
+    require(shutil.which("g++"), "g++ is not installed")
+    require(importlib.util.find_spec("tensorflow"), "the stand-in GPU needs TensorFlow's headers")
 
 
 def find_program(name):

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cassert>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "threads.h"
 
@@ -21,29 +23,38 @@ struct alignas(16) uint4 {
 };
 
 inline uint4 __ldg(const uint4* address) {
+  ++emulator::vector_loads;
   return {address->x, address->y, address->z, address->w};
 }
 
 inline void __syncthreads() { emulator::WaitForBlock(); }
 
+// Other threads of the host may be reading pinned memory.
+inline void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+inline void __threadfence_system() { __threadfence(); }
+
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   assert(mask == 0xffffffff);
-  return static_cast<T>(emulator::ExchangeInWarp(value, threadIdx.x ^ distance));
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(value));
+  bits = emulator::ExchangeInWarp(bits, threadIdx.x ^ distance);
+  std::memcpy(&value, &bits, sizeof(value));
+  return value;
 }
 
 // Fibers never change over inside one of these.
 template <class T>
-void atomicAdd(T* address, T value) {
-  *address += value;
+T atomicAdd(T* address, T value) {
+  return std::exchange(*address, *address + value);
 }
 template <class T>
-void atomicSub(T* address, T value) {
-  *address -= value;
+T atomicSub(T* address, T value) {
+  return std::exchange(*address, *address - value);
 }
 template <class T>
-void atomicMax(T* address, T value) {
-  *address = std::max(*address, value);
+T atomicMax(T* address, T value) {
+  return std::exchange(*address, T{std::max(*address, value)});
 }
 
 inline uint32_t __vmins2(uint32_t a, uint32_t b) {

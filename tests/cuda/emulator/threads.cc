@@ -128,6 +128,7 @@ void RunBlock(unsigned threads, Order order, std::mt19937& random) {
 
 void RunGrid(unsigned blocks, unsigned threads, Order order, const std::function<void()>& kernel) {
   Require(threads % kLanes == 0 && threads <= kMaxThreads, "blocks must be whole warps");
+  const DefaultFloatingPoint as_on_a_gpu;
   for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
     if (!fibers[threadIdx.x].stack) Start(fibers[threadIdx.x]);
   }

@@ -4,6 +4,7 @@
 
 #include <stdint.h>
 
+#include <cfenv>
 #include <functional>
 
 struct Index {
@@ -13,8 +14,24 @@ inline Index threadIdx, blockIdx, gridDim;
 
 namespace emulator {
 
+// How many 16-byte loads kernels have made: what it costs them to read tensors.
+inline uint64_t vector_loads = 0;
+
 // Which warps get to run ahead of the others.
 enum class Order { kFirstWarpFirst, kLastWarpFirst, kShuffled };
+
+// TensorFlow's threads flush subnormals to zero, which a GPU does only where its code says so.
+class DefaultFloatingPoint {
+ public:
+  DefaultFloatingPoint() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatingPoint() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
 
 // One launch at a time. Aborts on a deadlock.
 void RunGrid(unsigned blocks, unsigned threads, Order order, const std::function<void()>& kernel);
