@@ -59,13 +59,15 @@ def _cast(values, scale, target):
     return narrow.astype(target).astype(np.float64)
 
 
-def assert_matches(stats, x, target="float16", scale=1.0, step=None):
+def assert_matches(stats, x, target="float16", scale=1.0, step=None, *, has_norm=True):
     """`stats` is a `Stats`, or a `History` and the index of a step."""
     for field, value in expected(x, target, scale).items():
         got = getattr(stats, field) if step is None else getattr(stats, field)[step]
         label = f"{field}: {x.dtype} {target} x {scale!r}"
         if field == "norm":
-            np.testing.assert_allclose(got, value, rtol=1e-4, atol=5e-324, err_msg=label)
+            np.testing.assert_allclose(
+                got, value if has_norm else np.nan, rtol=1e-4, atol=5e-324, err_msg=label
+            )
         else:
             np.testing.assert_array_equal(got, value, label)
 

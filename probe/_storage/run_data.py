@@ -78,7 +78,10 @@ class RunData:
             close = difflib.get_close_matches(str(name), self.names, cutoff=0.4)
             hint = f"did you mean {' or '.join(map(repr, close))}?" if close else "see run.names"
             raise KeyError(f"this run has no tensor {name!r}; {hint}")
-        return merge_histories(self._parts(name), len(self.steps))
+        history = merge_histories(self._parts(name), len(self.steps))
+        if any(stream.version < 2 for stream in self.streams):
+            history.norm[:] = np.nan
+        return history
 
     def _parts(self, name: str) -> Iterator[History]:
         for index, number, dtype in self._series[name]:

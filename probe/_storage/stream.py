@@ -57,10 +57,7 @@ class Stream:
                         starts.append(position)
                     position += chunk.steps
         positions, records = load_module("_core").unpack(segments, self.version, starts, position)
-        records = records.reshape(-1, record.WIDTH)
-        if self.version < 2:
-            records.view(np.float64)[:, record.SQUARES] = np.nan
-        return positions, records
+        return positions, records.reshape(-1, record.WIDTH)
 
     def report(self, damage: str) -> None:
         if damage not in self.damage:

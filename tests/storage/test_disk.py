@@ -55,8 +55,12 @@ def test_a_run_of_format_version_1_opens_whole_without_tensorflow():
     assert run.names == ["act/h", "act_grad/h", "grad/w", "grad/層", "grad/unused"]
     assert run["grad/unused"].present.tolist() == [False] * 3
     for step, middle in enumerate([1e-9, np.inf, 7e4]):
-        reference.assert_matches(run["grad/w"], np.array([0, middle, -2], "f4"), step=step)
-        reference.assert_matches(run["grad/層"], np.array([2.0**-24], "f2"), step=step)
+        reference.assert_matches(
+            run["grad/w"], np.array([0, middle, -2], "f4"), step=step, has_norm=False
+        )
+        reference.assert_matches(
+            run["grad/層"], np.array([2.0**-24], "f2"), step=step, has_norm=False
+        )
     assert "saved-kind" in [finding.kind for finding in run.findings()]
     code = f"import sys, probe; print(probe.load({str(VERSION_1)!r})); print(*sys.modules)"
     assert "tensorflow" not in python("-c", code).stdout.split()
