@@ -12,11 +12,11 @@ from pathlib import Path
 
 from cuda_nvcc import Nvcc
 from cuda_nvrtc import Nvrtc
-from cuda_requirements import NVRTC_PACKAGES, choose, requested_mode
+from cuda_requirements import compilers, requested_mode
 
 _CSRC = Path(__file__).resolve().parent.parent / "csrc"
 _COMPILERS: dict[str, type[Nvcc | Nvrtc]] = {"nvcc": Nvcc, "nvrtc": Nvrtc}
-_ARCHS_BEFORE_HOPPER = (70, 75, 80, 86, 89)
+_ARCHS_BEFORE_HOPPER = (60, 70, 75, 80, 86, 89)  # sm_61 runs sm_60's code
 _HOPPER = 90
 
 
@@ -33,19 +33,18 @@ def _archs(compiler: Nvcc | Nvrtc) -> list[int]:
 
 def _configure() -> list[str]:
     """["off", why], or the compiler, a description, the archs, CUDA_VERSION and cuda.h's folder."""
-    choice, reason = choose()
-    if choice == "off":
-        return ["off", reason]
-    try:
-        compiler = _COMPILERS[choice]()
-        include_dir = compiler.include_dir
-    except FileNotFoundError as error:
-        reason = f"{reason}, and {error}"
-        if choice == "nvrtc":
-            reason += ". Fix: pip install " + " ".join(f"'{name}'" for name in NVRTC_PACKAGES)
-        if requested_mode() != "auto":
-            raise SystemExit(reason) from None
-        return ["off", reason]
+    objections = []
+    for choice in compilers():
+        try:
+            return _settings(choice, _COMPILERS[choice]())
+        except FileNotFoundError as error:
+            objections.append(str(error))
+    if objections and requested_mode() != "auto":
+        raise SystemExit(f"PROBE_CUDA={requested_mode()}, but {objections[0]}")
+    return ["off", ", and ".join(objections) or "PROBE_CUDA is off, or this platform has no CUDA"]
+
+
+def _settings(choice: str, compiler: Nvcc | Nvrtc) -> list[str]:
     archs = _archs(compiler)
     major, minor = compiler.version
     cards = " ".join(f"sm_{arch}" for arch in archs)
@@ -54,7 +53,7 @@ def _configure() -> list[str]:
         f"{compiler.name} {major}.{minor} for {cards} and PTX",
         ",".join(map(str, archs)),
         str(1000 * major + 10 * minor),
-        str(include_dir),
+        str(compiler.include_dir),
     ]
 
 

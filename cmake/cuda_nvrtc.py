@@ -8,6 +8,8 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
+from cuda_requirements import NVRTC_PACKAGES
+
 
 class Nvrtc:
     name = "NVRTC"
@@ -72,7 +74,8 @@ def _find(relative: str) -> Path:
         path = Path(folder, "nvidia", relative)
         if path.exists():
             return path.resolve()
-    raise FileNotFoundError(f"nvidia/{relative} is not installed")
+    fix = " ".join(f"'{name}'" for name in NVRTC_PACKAGES)
+    raise FileNotFoundError(f"nvidia/{relative} is not installed (pip install {fix})")
 
 
 def _strings(*texts: str) -> ctypes.Array[c_char_p]:

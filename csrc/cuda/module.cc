@@ -26,7 +26,7 @@ CUmodule LoadFatbin() {
   const CUresult result = Driver::Get().cuModuleLoadData(&module, Fatbin());
   if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
     throw std::runtime_error("there is no kernel for " + DescribeDevice() +
-                             ". Fix, for sm_70 and newer: " + RebuildAdvice("nvrtc"));
+                             ". Fix, for sm_60 and newer: " + RebuildAdvice("nvrtc"));
   }
   if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {
     throw std::runtime_error("the driver is too old to compile the kernels for " +

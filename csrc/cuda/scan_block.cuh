@@ -85,6 +85,12 @@ constexpr int kResidentBlocks = 2;
 constexpr int kResidentBlocks = 3;
 #endif
 
+// It spares a copy of a kernel's argument. sm_60 lacks it, and there inlining does the same.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#undef __grid_constant__
+#define __grid_constant__
+#endif
+
 template <class F, class Counters>
 __device__ __forceinline__ void DepositExtremes(const Tally<F>& tally,
                                                 BlockState<Counters>& state) {

@@ -250,6 +250,12 @@ def the_status_gives_each_cause_and_remedy(gpu):
     assert line.endswith("running on Stand-in GPU 0 (sm_80), driver for CUDA 14.0")
 
 
+def the_default_build_runs_on_the_first_cuda_12_driver(gpu):
+    gpu.set(version=12000)
+    usable, line = cuda_status()
+    assert usable, line
+
+
 LAUNCH_SCENARIOS = [
     one_block_outlasts_its_16_bit_counts,
     more_than_32_bits_of_values,
@@ -266,6 +272,7 @@ LAUNCH_SCENARIOS = [
     bad_arrays_are_named,
     every_failing_call_is_reported,
     the_status_gives_each_cause_and_remedy,
+    the_default_build_runs_on_the_first_cuda_12_driver,
 ]
 KERNEL_SCENARIOS = [*checks.ALL_CHECKS, any_grid_and_any_order]
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from probe._core.native import library_path
 from tests.cuda.tools import cuda_module_path, find_program, require, run
 
-BEFORE_BLACKWELL = {75, 80, 86, 89, 90}
+BEFORE_BLACKWELL = {60, 70, 75, 80, 86, 89, 90}
 # For each dtype's hot loop on sm_90: (values counted, loads, most instructions for a value).
 # To keep up with an H100's memory a float16 value can take about 20 instructions.
 HOT_LOOPS = [(4, 2, 60), (16, 4, 23), (32, 4, 20), (32, 4, 20)]
@@ -65,21 +66,20 @@ def test_the_installed_kernel_loads_16_bytes_and_spills_nothing():
     assert_fit_for_hopper(cuda_module_path())
 
 
-@pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])
-def test_cuda_12_builds_as_good_a_kernel_and_one_for_sm_70(compiler, tmp_path):
-    """PROBE_TEST_NVCC12 is the path of a CUDA 12 nvcc."""
-    environment = {"PROBE_CUDA": compiler, "PROBE_CUDA_ARCHS": ""}
-    if compiler == "nvcc":
-        nvcc = os.environ.get("PROBE_TEST_NVCC12")
-        environment["CUDACXX"] = require(nvcc, "PROBE_TEST_NVCC12 is not set")
-    script = [sys.executable, "cmake/cuda_fatbin.py"]
-    settings = run(*script, "configure", check=False, **environment)
-    require(settings.returncode == 0, settings.stderr)
-    _, _, archs, version, _ = settings.stdout.split(";")
-    assert version.startswith("12")
-    assert set(map(int, archs.split(","))) >= {70, *BEFORE_BLACKWELL}
+def test_the_oldest_card_reads_the_kernels_argument_in_place():
+    usage = cuobjdump("-arch", "sm_60", "-fun", "probe_scan", "-res-usage", cuda_module_path())
+    assert re.search(r"STACK:0 \S+ LOCAL:0", usage), usage
 
-    newest = int(archs.split(",")[-1])
-    run(*script, compiler, f"70,90,{newest}", tmp_path / "kernels.fatbin", **environment)
-    assert archs_in(tmp_path / "kernels.fatbin") == {70, 90, newest}
-    assert_fit_for_hopper(tmp_path / "kernels.fatbin")
+
+@pytest.mark.parametrize("nvcc", ["nvcc", os.environ.get("PROBE_TEST_NVCC12")], ids=["path", "12"])
+def test_nvcc_builds_as_good_a_kernel(nvcc, tmp_path):
+    require(nvcc and shutil.which(nvcc), "needs nvcc, and a CUDA 12 one in PROBE_TEST_NVCC12")
+    environment = {"PROBE_CUDA": "nvcc", "PROBE_CUDA_ARCHS": "", "CUDACXX": nvcc}
+    script = [sys.executable, "cmake/cuda_fatbin.py"]
+    archs = list(map(int, run(*script, "configure", **environment).stdout.split(";")[2].split(",")))
+    assert set(archs) >= BEFORE_BLACKWELL - {60, 70}  # CUDA 13 has dropped these
+
+    fatbin = tmp_path / "kernels.fatbin"
+    run(*script, "nvcc", f"{archs[0]},90,{archs[-1]}", fatbin, **environment)
+    assert archs_in(fatbin) == {archs[0], 90, archs[-1]}
+    assert_fit_for_hopper(fatbin)

@@ -1,6 +1,7 @@
 """Which compiler a build takes, on machines with and without a toolkit."""
 
 import importlib
+import re
 import sys
 
 import pytest
@@ -19,37 +20,14 @@ def toolchain(monkeypatch, tmp_path):
 
 
 def install_nvcc(folder, release, compiles=True):
-    script = f'[ "$1" = --version ] && echo "release {release}," || exit {int(not compiles)}'
-    (folder / "nvcc").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "nvcc").write_text(f"""#!/bin/sh
+case $2 in
+  --version) echo "release {release}," ;;
+  --list-gpu-code) echo sm_75 sm_87 sm_90 ;;
+  *) echo "null.o : /toolkit/include/cuda.h"; exit {int(not compiles)} ;;
+esac
+""")
     (folder / "nvcc").chmod(0o755)
-
-
-@pytest.mark.parametrize(
-    ("release", "compiles", "driver", "choice", "reason"),
-    [
-        (None, True, 12, "nvrtc", "not found"),
-        ("13.0", True, 0, "nvcc", "found"),
-        ("13.0", True, 13, "nvcc", "found"),
-        ("12.4", True, 13, "nvcc", "found"),
-        ("13.0", True, 12, "nvrtc", "the driver runs CUDA 12"),
-        ("11.8", True, 12, "nvrtc", "older than CUDA 12"),
-        ("12.4", False, 12, "nvrtc", "cannot compile"),
-    ],
-)
-def test_nvrtc_is_required_unless_nvcc_will_do(
-    toolchain, monkeypatch, tmp_path, release, compiles, driver, choice, reason
-):
-    if release:
-        install_nvcc(tmp_path, release, compiles)
-    monkeypatch.setattr(toolchain, "_driver_major", lambda: driver)
-    assert toolchain.choose()[0] == choice
-    assert reason in toolchain.choose()[1]
-    assert toolchain.requirements() == (toolchain.NVRTC_PACKAGES if choice == "nvrtc" else [])
-
-
-def test_off_requires_nothing(toolchain, monkeypatch):
-    monkeypatch.setenv("PROBE_CUDA", "OFF")
-    assert toolchain.requirements() == []
 
 
 def configure_without_packages(**environment):
@@ -57,11 +35,37 @@ def configure_without_packages(**environment):
     return run(*script, check=False, PYTHONPATH="", **environment)
 
 
-def test_with_no_compiler_the_build_goes_on_and_says_why(toolchain):
-    result = configure_without_packages()
+@pytest.mark.parametrize(("mode", "fetches"), [("", 1), ("nvrtc", 1), ("nvcc", 0), ("OFF", 0)])
+def test_nvrtc_is_fetched_unless_it_is_ruled_out(toolchain, monkeypatch, mode, fetches):
+    monkeypatch.setenv("PROBE_CUDA", mode)
+    assert toolchain.requirements() == toolchain.NVRTC_PACKAGES * fetches
+
+
+def test_the_default_is_cuda_12_from_sm_60_even_beside_nvcc_13(toolchain, tmp_path):
+    install_nvcc(tmp_path, "13.0")
+    settings = run(sys.executable, "cmake/cuda_fatbin.py", "configure", PROBE_CUDA_ARCHS="").stdout
+    compiler, _, archs, version, _ = settings.split(";")
+    assert (compiler, version[:2]) == ("nvrtc", "12")
+    assert archs.startswith("60,70,75,80,86,89,90,100,")
+
+
+@pytest.mark.parametrize(
+    ("release", "compiles", "outcome"),
+    [
+        ("13.0", True, "nvcc;nvcc 13.0 for sm_75 sm_90 and PTX;75,90;13000;/toolkit/include"),
+        (None, True, "off;.*pip install 'nvidia-cuda-nvrtc-cu12.*nvcc was not found"),
+        ("11.8", True, "off;.*older than CUDA 12"),
+        ("12.4", False, "off;.*does not work"),
+    ],
+)
+def test_without_nvrtc_a_build_takes_nvcc_or_says_why_not(
+    toolchain, tmp_path, release, compiles, outcome
+):
+    if release:
+        install_nvcc(tmp_path, release, compiles)
+    result = configure_without_packages(PROBE_CUDA_ARCHS="")
     assert result.returncode == 0
-    assert result.stdout.startswith("off;nvcc was not found")
-    assert "pip install 'nvidia-cuda-nvrtc-cu12" in result.stdout
+    assert re.match(outcome, result.stdout), result.stdout
 
 
 @pytest.mark.parametrize(
@@ -76,11 +80,11 @@ def test_a_demand_that_cannot_be_met_stops_the_build(toolchain, mode, cause):
 
 def test_an_unknown_architecture_is_refused(toolchain, monkeypatch):
     class Compiler:
-        known_archs = (60, 75, 90)
+        known_archs = (52, 75, 90)
 
     archs = importlib.import_module("cuda_fatbin")._archs
     monkeypatch.setenv("PROBE_CUDA_ARCHS", "90,75")
     assert archs(Compiler()) == [75, 90]
-    monkeypatch.setenv("PROBE_CUDA_ARCHS", "90,60")
-    with pytest.raises(SystemExit, match="has '60'; choose from 75,90"):
+    monkeypatch.setenv("PROBE_CUDA_ARCHS", "90,52")
+    with pytest.raises(SystemExit, match="has '52'; choose from 75,90"):
         archs(Compiler())
