@@ -9,6 +9,8 @@ import probe
 from probe._core import record
 from probe._core.roles import Role, role_of
 from probe._core.warn import WarnOnce
+from probe._findings.finding import to_fields
+from probe._findings.kinds import KINDS
 from probe._run import data_of
 from probe._storage import chunks, folder
 from probe._storage.writer import StreamWriter
@@ -56,7 +58,7 @@ def write_stream(
     about = {"target": target, "label": label, "compute_dtype": compute, "replica": replica}
     writer = StreamWriter(path, about, series, WarnOnce())
     writer.declare(range(len(series)))
-    writer.add_findings(map(dataclasses.asdict, findings))
+    writer.add_findings(map(to_fields, findings))
     table = np.zeros(len(steps), chunks.STEP)
     losses = np.broadcast_to(np.array(loss, object), len(steps))  # None where none was given
     table["step"], table["loss"], table["loss_scale"] = steps, losses.astype(float), scale
@@ -141,7 +143,9 @@ def write_long_run(logdir, steps, tensors, overflow_at):
 
 
 def verdicts(run):
-    return [(finding.severity, finding.kind) for finding in run.findings()]
+    found = [(finding.severity, finding.kind) for finding in run.findings()]
+    assert all(severity in KINDS[kind].severities for severity, kind in found)
+    return found
 
 
 def assert_never_an_error(run):

@@ -10,20 +10,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from probe._analysis import names
-from probe._analysis.cast import Zones, highest_bits, range_error
+from probe._analysis.cast import highest_bits, range_error
 from probe._analysis.reading import histories
 from probe._analysis.spectrum import Spectra, Spectrum
+from probe._analysis.thresholds import (
+    BIAS_NOISE,
+    FLUSHED_HEADROOM_BITS,
+    HEADROOM_BITS,
+    STARVED_GRADIENT,
+    TOLERATED_ERROR,
+    UNTAPPED_BITS,
+)
 from probe._core.formats import TARGETS, Format, target_format
 from probe._core.roles import Role, is_scaled, role_of
 from probe._core.tables import share
 from probe._core.text import table
+from probe._core.zones import Zones
 from probe._storage.run_data import RunData
 
-TOLERATED_ERROR = _TOLERATED_FLUSH = 0.01
-_HEADROOM_BITS, _UNTAPPED_BITS = 3, 1
-# What has been flushed could have added up to far more than what is left.
-_FLUSHED_HEADROOM_BITS = 12
-_NOISE = 1e-3
 _BITS = np.arange(-128, 256)
 _LAYERS_SHOWN = 24
 
@@ -89,7 +93,7 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
             "estimate. Record a few steps at that scale and ask again; if they are still all "
             "zero, underflow is not the cause."
         )
-        best = 2.0 ** (highest_bits(flushed_below, target) - _FLUSHED_HEADROOM_BITS)
+        best = 2.0 ** (highest_bits(flushed_below, target) - FLUSHED_HEADROOM_BITS)
         return ScaleAdvice(target.name, best, None, None, {}, {}, {}, tuple(caveats))
     if not gradients:
         return ScaleAdvice(target.name, None, None, None, {}, {}, {}, tuple(caveats))
@@ -97,7 +101,7 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
     top = _highest(spectra, gradients, target)
     safe = _safe_bits(gradients, target, top)
     has_taps = any(role_of(t.name) is Role.ACTIVATION_GRADIENT for t in gradients)
-    headroom = _HEADROOM_BITS + (0 if has_taps else _UNTAPPED_BITS)
+    headroom = HEADROOM_BITS + (0 if has_taps else UNTAPPED_BITS)
     bits = top - headroom
     if len(safe):
         bits = max(bits, min(int(safe[0]), top - 1))
@@ -123,13 +127,13 @@ def _safe_bits(gradients: list[Spectrum], target: Format, top: int) -> np.ndarra
     total, zones = np.sum([t.histogram for t in gradients], axis=0), Zones.of(target)
     flushed = np.array([zones.counts(total, n)[0] for n in bits]) / total.sum()
     is_accurate = _errors(gradients, target, bits) <= TOLERATED_ERROR
-    return bits[is_accurate & (flushed <= flushed.min(initial=1) + _TOLERATED_FLUSH)]
+    return bits[is_accurate & (flushed <= flushed.min(initial=1) + TOLERATED_ERROR)]
 
 
 def _without_noise(tensors: list[Spectrum]) -> list[Spectrum]:
     """Without the biases whose true gradient is zero, and which hold only rounding noise."""
     largest = max((t.peak for t in tensors if role_of(t.name) is Role.GRADIENT), default=0)
-    return [t for t in tensors if not (names.is_bias(t.name) and t.peak < _NOISE * largest)]
+    return [t for t in tensors if not (names.is_bias(t.name) and t.peak < BIAS_NOISE * largest)]
 
 
 def _flushed_below(spectra: Spectra, gradients: list[Spectrum]) -> float | None:
@@ -142,7 +146,7 @@ def _flushed_below(spectra: Spectra, gradients: list[Spectrum]) -> float | None:
     peak = max((tensor.peak for tensor in gradients), default=0)
     return (
         max(peak, half.min_subnormal / 2 / scale)
-        if peak * scale < 32 * half.min_subnormal
+        if peak * scale < STARVED_GRADIENT * half.min_subnormal
         else None
     )
 

@@ -3,38 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from probe._core.formats import Format
 from probe._core.record import EXPONENTS
+from probe._core.zones import Zones
 
 # Of values spread evenly in log over [1, 2).
 _MEAN_SQUARE = 1.5 / math.log(2)
 ENERGY = _MEAN_SQUARE * 4.0**EXPONENTS
 """The mean square of a value in each bin."""
-
-
-@dataclass(frozen=True)
-class Zones:
-    """The first exponent of each zone. Below `subnormal`, a value rounds to zero."""
-
-    subnormal: int
-    normal: int
-    overflow: int
-
-    @classmethod
-    def of(cls, target: Format) -> Zones:
-        lowest = target.min_exponent - target.mantissa_bits - 1
-        return cls(lowest, target.min_exponent, target.max_exponent + 1)
-
-    def counts(self, histogram: np.ndarray, bits: int = 0) -> np.ndarray:
-        """How many values times 2**bits underflow, are subnormal, are normal, and overflow."""
-        zone = np.searchsorted(
-            [self.subnormal, self.normal, self.overflow], EXPONENTS + bits, "right"
-        )
-        return histogram @ (zone[:, None] == np.arange(4)).astype(np.int64)
 
 
 def range_error(histograms: np.ndarray, target: Format, bits: np.ndarray) -> np.ndarray:

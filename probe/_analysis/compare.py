@@ -14,12 +14,12 @@ from probe._analysis import names
 from probe._analysis.cast import ENERGY
 from probe._analysis.matching import match
 from probe._analysis.reading import usable_scale, with_progress
+from probe._analysis.thresholds import BIAS_NOISE
 from probe._core.record import EXPONENTS
 from probe._core.roles import Role, is_scaled, role_of
 from probe._core.text import counted, number, printable, table
 from probe._storage.run_data import RunData
 
-_NOISE = 1e-2
 # Under this many values, one crossing into the next bin moves the estimated norm too far.
 _NORM_VALUES = 256
 _ROWS_SHOWN = 30
@@ -88,9 +88,9 @@ def compare_runs(a: RunData, b: RunData, tolerance: float) -> Comparison:
         is_noise = (np.maximum(ours.largest, theirs.largest) < floor) & names.is_bias(name)
         differences.append(_differ(name, pairs[name], ours, theirs, steps, is_noise, tolerance))
         if role_of(name) is Role.GRADIENT:
-            # Far below its kernel's and the rest, a bias's gradient is rounding noise.
+            # Far below the rest, a bias's gradient is rounding noise.
             np.maximum(largest, ours.largest, out=largest)
-            floor = _NOISE * np.maximum(ours.largest, largest / 10)
+            floor = BIAS_NOISE * largest
     differences.sort(key=_rank)
     first = next((d.step for d in differences if is_scaled(d.name)), None)
     return Comparison(

@@ -5,9 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from probe._analysis.survey import Survey
-
-SMALL_LOSS = 1e-3
-_OPENING_STEPS = 4
+from probe._analysis.thresholds import CONVERGED, IMPROVED, OPENING_STEPS, SMALL_LOSS
 
 
 def typical_loss(survey: Survey, indices: np.ndarray) -> float | None:
@@ -17,7 +15,7 @@ def typical_loss(survey: Survey, indices: np.ndarray) -> float | None:
 
 
 def opening_loss(survey: Survey) -> float | None:
-    return typical_loss(survey, np.flatnonzero(survey.sound)[:_OPENING_STEPS])
+    return typical_loss(survey, np.flatnonzero(survey.sound)[:OPENING_STEPS])
 
 
 def is_from_start(survey: Survey, index: int) -> bool:
@@ -31,9 +29,9 @@ def has_converged(survey: Survey, indices: np.ndarray) -> bool:
     if loss is None or opening is None:
         return False
     is_tiny = abs(loss) < SMALL_LOSS and (survey.step(0) > 0 or abs(opening) > 2 * SMALL_LOSS)
-    return is_tiny or abs(loss) < abs(opening) / 20
+    return is_tiny or abs(loss) < abs(opening) * CONVERGED
 
 
 def has_improved(survey: Survey, indices: np.ndarray) -> bool:
     loss, opening = typical_loss(survey, indices), opening_loss(survey)
-    return loss is not None and opening is not None and loss < opening - abs(opening) / 10
+    return loss is not None and opening is not None and loss < opening - abs(opening) * IMPROVED

@@ -8,12 +8,12 @@ from typing import Literal
 import numpy as np
 
 from probe._analysis.reading import stretches
+from probe._analysis.thresholds import BAD_LOSS_STEPS, LOWEST_SOUND_SCALE, SCALE_FALL, STUCK_STEPS
 from probe._storage.run_data import RunData
 
-STUCK_STEPS = 8
-BAD_LOSS_STEPS = 5
-
-Reason = Literal["unscaled", "stuck", "loss", "replica"]
+Reason = Literal["unscaled", "sinking", "stuck", "loss", "replica"]
+"""Non-finite gradients met no scale to lower; drove the scale down; did not; came with a run of
+non-finite losses; or were missed on one replica."""
 
 
 @dataclass(frozen=True)
@@ -31,27 +31,46 @@ def bad_losses(run: RunData) -> np.ndarray:
 
 def find_failure(run: RunData) -> Failure | None:
     """The earliest. An overflow that a loss scaler skips and recovers from is none."""
-    bad, scale, bad_loss = run.nonfinite_gradient, run.loss_scale, bad_losses(run)
-    # A scaler whose scale never shows has had its gradients recorded after unscaling.
-    is_scale_hidden = run.optimizer_skips.any() and (scale == 1).all()
-    found = [_on_one_replica(run)]
-    for start, stop in stretches(bad):
-        steps = slice(start, stop)
-        unscaled = np.flatnonzero(~(scale[steps] > 1))
-        last = scale[steps][-STUCK_STEPS:]
-        is_stuck = len(last) == STUCK_STEPS and (last[1:] >= last[:-1]).all()
-        if np.count_nonzero(bad_loss[steps]) >= BAD_LOSS_STEPS:
-            # Overflows that were skipped before the loss went bad did not cause it.
-            first = start + int(np.argmax(bad_loss[steps] | run.applied[steps]))
-            found.append(Failure("loss", first, first))
-        elif len(unscaled) and not is_scale_hidden:
-            found.append(Failure("unscaled", start, start + unscaled[0]))
-        elif is_stuck:
-            found.append(Failure("stuck", start, start))
-        else:
-            continue
-        break
+    spans = (_in_stretch(run, start, stop) for start, stop in stretches(run.nonfinite_gradient))
+    found = [_on_one_replica(run), next(filter(None, spans), None), _sinking(run)]
     return min(filter(None, found), key=lambda failure: failure.onset, default=None)
+
+
+def _in_stretch(run: RunData, start: int, stop: int) -> Failure | None:
+    """Every step from `start` to `stop` has non-finite gradients."""
+    steps = slice(start, stop)
+    scale, loss = run.loss_scale[steps], run.has_loss[steps] & ~np.isfinite(run.loss[steps])
+    if np.count_nonzero(loss) >= BAD_LOSS_STEPS:
+        # Overflows that were skipped before the loss went bad did not cause it.
+        first = start + int(np.argmax(loss | run.applied[steps]))
+        return Failure("loss", first, first)
+    # A hand-written scaler shows itself only by a scale other than 1, or by having lowered it.
+    is_scaled = run.optimizer_skips[steps] | ~run.applied[steps] | (scale != 1)
+    is_scaled[1:] |= scale[1:] < scale[:-1]
+    last = scale[-STUCK_STEPS:]
+    is_stuck = len(last) == STUCK_STEPS and (last[1:] >= last[:-1]).all()
+    is_sunk = stop == len(run.steps) and not scale[-1] > LOWEST_SOUND_SCALE
+    if is_sunk or is_stuck or not is_scaled.all():
+        # At a scale of 1 or less, the scale cannot be what makes the gradients overflow.
+        telling = start + int(np.argmax(~(scale > 1)))
+        reason: Reason = (
+            "sinking" if is_sunk else "stuck" if is_stuck and is_scaled.any() else "unscaled"
+        )
+        return Failure(reason, start, telling)
+    return None
+
+
+def _sinking(run: RunData) -> Failure | None:
+    """Skips that no scale cures have worn down a scale that once worked."""
+    bad, scale = run.nonfinite_gradient, run.loss_scale
+    worked = np.maximum.accumulate(np.where(bad, 0, scale))
+    sunk = np.flatnonzero(bad & ~(scale > 1) & (worked >= SCALE_FALL * scale) & (worked > 0))
+    if not len(sunk):
+        return None
+    top = np.flatnonzero(~bad[: sunk[0]] & (scale[: sunk[0]] == worked[sunk[0]]))[-1]
+    onset = int(top + np.argmax(bad[top:]))
+    # Where the batches are at fault, the first of them shows it as well as any.
+    return Failure("sinking", onset, onset if bad_losses(run)[onset] else int(sunk[0]))
 
 
 def sound_steps(run: RunData, failure: Failure | None) -> np.ndarray:

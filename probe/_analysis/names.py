@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from probe._core.roles import Role, path_of, role_of
-
-_LISTED = 3
+from probe._findings.parts import Cause
 
 
 def is_bias(name: str) -> bool:
@@ -14,14 +13,15 @@ def is_bias(name: str) -> bool:
     return role_of(name) is Role.GRADIENT and name.rpartition("/")[2].startswith(("bias", "beta"))
 
 
-def place(name: str) -> str:
-    """A tensor, as a finding's `where`."""
-    return f"{role_of(name).noun} {path_of(name)}"
+def place(name: str) -> Cause:
+    role, path = role_of(name), path_of(name)
+    if role is Role.ACTIVATION:
+        return Cause(layer=path)
+    return variables([name]) if role is Role.GRADIENT else Cause(stage=f"{role.noun} {path}")
 
 
-def variables(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return f"variable{'s' * (len(names) > 1)} {', '.join(map(path_of, names[:_LISTED]))}{rest}"
+def variables(names: Sequence[str]) -> Cause:
+    return Cause(variables=tuple(map(path_of, names)))
 
 
 def layers(names: Sequence[str]) -> dict[str, str]:

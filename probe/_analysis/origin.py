@@ -8,22 +8,23 @@ from dataclasses import dataclass
 from probe._analysis import names
 from probe._analysis.survey import Survey, Tensor
 from probe._core.roles import Role, path_of
+from probe._findings.parts import Cause
 
 
 @dataclass(frozen=True)
-class Origin:
+class FirstSpoilt:
     tensor: Tensor
-    where: str
+    cause: Cause
     is_forward: bool = False
 
 
-def nonfinite_origin(survey: Survey, index: int) -> Origin | None:
+def nonfinite_origin(survey: Survey, index: int) -> FirstSpoilt | None:
     return _forward_origin(survey, index) or backward_origin(
         survey, index, lambda tensor: tensor.is_nonfinite(index)
     )
 
 
-def _forward_origin(survey: Survey, index: int) -> Origin | None:
+def _forward_origin(survey: Survey, index: int) -> FirstSpoilt | None:
     layers = [tensor for tensor in survey.of_role(Role.ACTIVATION) if tensor.present[index]]
     # An inf that the next layer makes finite again may be a mask's, so start from a NaN or from
     # the model's output, and go back for as long as the layers are spoilt.
@@ -32,12 +33,14 @@ def _forward_origin(survey: Survey, index: int) -> Origin | None:
         return None
     while at and layers[at - 1].is_nonfinite(index):
         at -= 1
-    return Origin(layers[at], f"{names.place(layers[at].name)}, forward pass", is_forward=True)
+    return FirstSpoilt(
+        layers[at], Cause(layer=path_of(layers[at].name), stage="forward pass"), is_forward=True
+    )
 
 
 def backward_origin(
     survey: Survey, index: int, is_spoilt: Callable[[Tensor], bool]
-) -> Origin | None:
+) -> FirstSpoilt | None:
     """The spoilt gradient nearest the loss. A tap's gradient is made by the layer after it."""
     source = "the loss"
     for tap in survey.of_role(Role.ACTIVATION_GRADIENT):
@@ -45,9 +48,9 @@ def backward_origin(
             continue
         layer = f"layer {path_of(tap.name)}"
         if is_spoilt(tap):
-            return Origin(tap, f"backward pass, from {source} into {layer}")
+            return FirstSpoilt(tap, Cause(stage=f"backward pass, from {source} into {layer}"))
         source = layer
     spoilt = [tensor for tensor in survey.of_role(Role.GRADIENT) if is_spoilt(tensor)]
     if not spoilt:
         return None
-    return Origin(spoilt[-1], names.variables([tensor.name for tensor in reversed(spoilt)]))
+    return FirstSpoilt(spoilt[-1], names.variables([tensor.name for tensor in reversed(spoilt)]))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from probe._core.progress import Progress
 from probe._core.stats import History
 from probe._storage.run_data import RunData
 
@@ -17,7 +16,6 @@ T = TypeVar("T")
 
 # The live monitor reads a short window or runs on its own thread, and must never print.
 _LONG_RUN_STEPS = 2000
-_QUIET_SECONDS, _TERMINAL_SECONDS, _LOG_SECONDS = 2.0, 0.2, 10.0
 
 
 def histories(
@@ -30,24 +28,12 @@ def histories(
 
 def with_progress(items: Sequence[T], doing: str, run: RunData) -> Iterator[T]:
     """Count the items off on stderr, once the work has turned out to be slow."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or len(run.steps) < _LONG_RUN_STEPS
-    ):
-        yield from items
-        return
-    in_place, line = sys.stderr.isatty(), ""
-    due = time.monotonic() + _QUIET_SECONDS
-    try:
+    is_waited_for = threading.current_thread() is threading.main_thread()
+    show = None if is_waited_for and len(run.steps) >= _LONG_RUN_STEPS else False
+    with Progress("probe", show) as progress:
         for done, item in enumerate(items):
-            if time.monotonic() >= due:
-                line = f"probe: {doing}, tensor {done + 1:,} of {len(items):,}"
-                print(line, end="\r" if in_place else "\n", file=sys.stderr, flush=True)
-                due = time.monotonic() + (_TERMINAL_SECONDS if in_place else _LOG_SECONDS)
+            progress.stage(doing, f"(tensor {done + 1:,} of {len(items):,})")
             yield item
-    finally:
-        if in_place and line:
-            print(" " * len(line), end="\r", file=sys.stderr, flush=True)
 
 
 def usable_scale(run: RunData) -> np.ndarray:

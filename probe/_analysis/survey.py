@@ -9,15 +9,16 @@ import numpy as np
 
 from probe._analysis.failure import find_failure, sound_steps
 from probe._analysis.reading import usable_scale
+from probe._analysis.thresholds import RECENT_STEPS, STARVED_GRADIENT, STARVED_TAP
 from probe._analysis.trend import Climb, find_climb
 from probe._core.formats import TARGETS, Format
+from probe._core.record import EXPONENTS
 from probe._core.roles import Role, is_scaled, role_of
 from probe._core.stats import History
+from probe._core.zones import Zones
 from probe._storage.run_data import RunData
 
-RECENT_STEPS = 64
-# A tensor is starved if its largest value is under this many of the format's smallest steps.
-_STARVED_QUANTA = {Role.GRADIENT: 32, Role.ACTIVATION_GRADIENT: 8}
+_STARVED_QUANTA = {Role.GRADIENT: STARVED_GRADIENT, Role.ACTIVATION_GRADIENT: STARVED_TAP}
 
 
 class Marks:
@@ -41,6 +42,7 @@ class Tensor:
     zero: Marks
     has_harmless_infs: bool
     """It holds an inf at a step whose gradients are finite, as a mask does."""
+    size: int
     peak: float
     recent: np.ndarray
     """The unscaled largest magnitude at the last steps with finite gradients."""
@@ -102,6 +104,7 @@ class Survey:
                 Marks(has_infs),
                 Marks(is_zero),
                 is_mask,
+                int(history.size.max(initial=0)),
                 float(history.max_abs.max(initial=0)),
                 unscaled[-RECENT_STEPS:].copy(),
                 climb,
@@ -132,8 +135,7 @@ class Survey:
     def _below_normal(self, history: History) -> np.ndarray:
         if self.format.name == self.run.target:
             return history.underflow + history.subnormal
-        bins = history.histogram.shape[1] // 2 + self.format.min_exponent
-        return history.histogram[:, : max(bins, 0)].sum(axis=1)
+        return history.histogram[:, Zones.of(self.format).normal > EXPONENTS].sum(axis=1)
 
 
 def _format_at_risk(run: RunData) -> Format:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import weakref
@@ -15,7 +14,7 @@ import tensorflow as tf
 from probe._capture.optimizers import OptimizerWatch
 from probe._capture.session import Session
 from probe._core.warn import logger
-from probe._findings.finding import Finding, Findings
+from probe._findings.finding import Finding, Findings, to_fields
 
 Method = Callable[..., Any]
 _Replay = tuple[Any, tuple[Any, ...]]  # what `explain` takes
@@ -124,7 +123,7 @@ class Catcher:
         recorder = self._session.recorder
         with recorder.pacer.lock:
             for channel in channels:
-                recorder.channels[channel].save_findings(map(dataclasses.asdict, findings))
+                recorder.channels[channel].save_findings(map(to_fields, findings))
 
 
 def _steps_per_call(model: Any) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from probe._core.formats import TARGETS, Format
 from probe._core.record import EXPONENTS
 from probe._core.text import table
+from probe._core.zones import ZONE_NAMES, Zones
 
 if TYPE_CHECKING:
     from probe._core.stats import Stats
@@ -34,8 +35,8 @@ def share(count: float, total: float) -> str:
 
 def sparkline(histogram: np.ndarray, target: Format) -> str:
     """Two exponents a character, with a bar at each end of the target's range."""
-    low = max(target.min_exponent - target.mantissa_bits - 1, EXPONENTS[0] + 1)
-    high = min(target.max_exponent + 1, EXPONENTS[-1])
+    zones = Zones.of(target)
+    low, high = max(zones.subnormal, EXPONENTS[0] + 1), min(zones.overflow, EXPONENTS[-1])
     stride = -(-(high - low) // 21)
     edges = np.array([EXPONENTS[0], *range(low, high, stride), high]) - EXPONENTS[0]
     counts = np.add.reduceat(histogram, edges)
@@ -69,17 +70,10 @@ def _bars(histogram: np.ndarray, target: Format, scale: float) -> str:
     counts = np.add.reduceat(histogram, starts)
     rows = [["|x| from", "values", "", ""]]
     for start, count in zip(starts, counts, strict=True):
-        low = 2.0 ** int(EXPONENTS[start]) * scale
-        zones = [_zone(low * 1.001, target), _zone(low * 2.0**stride * 0.999, target)]
+        low = EXPONENTS[start] + np.log2(scale)
+        ends = np.array([np.floor(low), np.ceil(low + stride) - 1])
+        zones = [ZONE_NAMES[index] for index in Zones.of(target).index(ends)]
         bar = "#" * int(np.ceil(_BAR_WIDTH * count / counts.max()))
         label = f"2^{EXPONENTS[start]}" if start else "0"
         rows.append([label, f"{count:,}", "/".join(dict.fromkeys(zones)), bar])
     return table(rows, ">><<")
-
-
-def _zone(value: float, target: Format) -> str:
-    if value <= target.min_subnormal / 2:
-        return "underflow"
-    if value < target.min_normal:
-        return "subnormal"
-    return "normal" if value <= target.max else "overflow"

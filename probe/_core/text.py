@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-import unicodedata
+import io
 from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_UNLIMITED = 100_000
 
 
 def counted(count: int, noun: str) -> str:
@@ -20,20 +26,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def display_width(text: str) -> int:
-    return sum(
-        0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1
-        for c in text
-    )
+def listing(items: Sequence[str], shown: int = 3, separator: str = ", ") -> str:
+    rest = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return separator.join(items[:shown]) + rest
 
 
 def table(rows: Sequence[Sequence[str]], align: str) -> str:
     """Lay `rows` out in columns; `align` has a "<" or ">" for each."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(display_width, column)) for column in zip(*cells, strict=True)]
-
-    def pad(cell: str, width: int, side: str) -> str:
-        gap = " " * (width - display_width(cell))
-        return cell + gap if side == "<" else gap + cell
-
-    return "\n".join("  ".join(map(pad, row, widths, align)).rstrip() for row in cells)
+    grid = Table.grid(padding=(0, 2))
+    for side in align:
+        grid.add_column(justify="left" if side == "<" else "right", no_wrap=True)
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))  # Text is never read as markup
+    console = Console(file=io.StringIO(), width=_UNLIMITED, force_jupyter=False)
+    lines = console.render_lines(grid, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import textwrap
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from probe._core.text import printable
-
-Severity = Literal["error", "warning", "note"]
-SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+from probe._findings.kinds import KINDS, SEVERITIES, Severity
+from probe._findings.parts import Cause, Harm, Remedy, Symptom
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Finding:
 
     `severity` is "error" (training is being harmed), "warning" (at risk) or "note".
     `step` is the step at which it first showed, where one is known.
+    `verified` is True if the fix was tried on that step, and the harm went away.
     """
 
     severity: Severity
@@ -27,9 +28,67 @@ class Finding:
     message: str
     fix: str
     step: int | None = None
+    _: KW_ONLY
+    verified: bool = False
+    symptom: Symptom | None = dataclasses.field(default=None, repr=False, compare=False)
+    cause: Cause | None = dataclasses.field(default=None, repr=False, compare=False)
+    remedy: Remedy | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return format_finding(self)
+
+
+_PARTS = {"symptom": Symptom, "cause": Cause, "remedy": Remedy}
+
+
+def diagnosis(
+    severity: Severity,
+    kind: str,
+    cause: Cause,
+    why: str,
+    fix: str,
+    *,
+    symptom: Symptom | None = None,
+    remedy: Remedy | None = None,
+    step: int | None = None,
+) -> Finding:
+    """How every rule makes its finding. The message is the symptom, and then `why`."""
+    if severity not in KINDS[kind].severities:
+        raise ValueError(f"a finding of kind {kind!r} cannot be of severity {severity!r}")
+    message = sentences(symptom.text if symptom else "", why)
+    return Finding(
+        severity, kind, str(cause), message, fix, step, symptom=symptom, cause=cause, remedy=remedy
+    )
+
+
+def sentences(*parts: str) -> str:
+    return " ".join(filter(None, parts))
+
+
+def why_of(finding: Finding) -> str:
+    """The message, without the symptom that opens it."""
+    return finding.message.removeprefix(finding.symptom.text if finding.symptom else "").lstrip()
+
+
+def to_fields(finding: Finding) -> dict[str, Any]:
+    """What JSON can hold."""
+    return dataclasses.asdict(finding)
+
+
+def from_fields(fields: Mapping[str, Any]) -> Finding:
+    """Takes what any version saved: fields that this one does not know are left out."""
+    parts = {key: _rebuilt(part, fields[key]) for key, part in _PARTS.items() if fields.get(key)}
+    if symptom := parts.pop("symptom", None):
+        harm = next((harm for harm in Harm if harm == symptom.harm), None)
+        parts["symptom"] = harm and dataclasses.replace(symptom, harm=harm)
+    return _rebuilt(Finding, {**fields, **parts})
+
+
+def _rebuilt(cls: Any, fields: Mapping[str, Any]) -> Any:
+    known = {
+        field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields
+    }
+    return cls(**{key: tuple(v) if isinstance(v, list) else v for key, v in known.items()})
 
 
 class Findings(tuple[Finding, ...]):

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from probe._analysis.cast import Zones
 from probe._core.formats import Format
 from probe._core.record import EXPONENTS
 from probe._core.tables import share
+from probe._core.zones import Zones
 from probe._report import figures
 from probe._report.thinning import Thinned
 

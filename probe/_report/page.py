@@ -16,7 +16,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from probe._analysis.advice import describe_fit, verdict
-from probe._analysis.cast import Zones
 from probe._analysis.reading import usable_scale
 from probe._core.formats import TARGETS
 from probe._core.record import EXPONENTS
@@ -24,6 +23,7 @@ from probe._core.roles import is_scaled
 from probe._core.stats import History
 from probe._core.tables import PREDICTION_NOTE
 from probe._core.text import printable
+from probe._core.zones import Zones
 from probe._findings.finding import Finding
 from probe._report import figures, layers_picture, pictures
 from probe._report.layer_map import LayerMap

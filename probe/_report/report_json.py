@@ -10,12 +10,14 @@ from typing import Any
 from probe._report.report import Report
 from probe._report.risk import Totals
 
+_FINDING_FIELDS = ("severity", "kind", "where", "message", "fix", "step", "verified")
+
 
 def report_fields(report: Report) -> dict[str, Any]:
     run, advice = report.run, dataclasses.asdict(report.advice)
     ends = [0, -1] if len(run.steps) else []
     return {
-        "findings": [dataclasses.asdict(finding) for finding in report.findings],
+        "findings": [{key: getattr(f, key) for key in _FINDING_FIELDS} for f in report.findings],
         "label": run.label,
         "target": run.target,
         "steps": len(run.steps),

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import textwrap
 
+from rich.cells import cell_len
+
 from probe._analysis.advice import verdict
 from probe._analysis.findings import find
 from probe._core.formats import TARGETS
 from probe._core.tables import PREDICTION_NOTE, share, sparkline
-from probe._core.text import display_width, printable, table
+from probe._core.text import printable, table
 from probe._findings.finding import Findings, format_finding
 from probe._report.report import Report
 from probe._report.risk import SHARES, Totals
@@ -69,7 +71,7 @@ def _fit(text: str, width: int) -> list[str]:
     lines = []
     for line in text.split("\n"):
         indent = " " * min(len(line) - len(line.lstrip()), width // 2)
-        while display_width(line) > width:
+        while cell_len(line) > width:
             head = _leading(line, width)
             lines.append(head)
             line = indent + line[len(head) :].lstrip()
@@ -79,17 +81,17 @@ def _fit(text: str, width: int) -> list[str]:
 
 def _leading(text: str, width: int) -> str:
     text = text[: 2 * width]
-    while display_width(text) > width:
+    while cell_len(text) > width:
         text = text[:-1]
     return text
 
 
 def _elided(name: str, width: int) -> str:
     """The end of a path says most."""
-    if display_width(name) <= width:
+    if cell_len(name) <= width:
         return name
     head = _leading(name, (width - 3) // 3)
-    return f"{head}...{_leading(name[::-1], width - 3 - display_width(head))[::-1]}"
+    return f"{head}...{_leading(name[::-1], width - 3 - cell_len(head))[::-1]}"
 
 
 def _table(rows: list[Totals], target: str, width: int) -> str:
@@ -115,7 +117,7 @@ def _table(rows: list[Totals], target: str, width: int) -> str:
         return width - sum(2 + max(map(len, cells)) for cells in columns.values())
 
     for spare in _SPARE:
-        if room() < min(max(map(display_width, names)), _NAME_WIDTH):
+        if room() < min(max(map(cell_len, names)), _NAME_WIDTH):
             del columns[spare]
     names = [_elided(name, max(room(), 8)) for name in names]
     align = "<" + "".join("<" if key == "histogram" else ">" for key in columns)

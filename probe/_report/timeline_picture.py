@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
-from probe._analysis.cast import Zones
 from probe._analysis.reading import usable_scale
 from probe._core.formats import Format
 from probe._core.record import EXPONENTS
+from probe._core.zones import Zones
 from probe._report import figures
 from probe._report.histogram_picture import exponent_range
 from probe._report.thinning import Columns, Thinned

@@ -10,7 +10,7 @@ import numpy as np
 
 from probe._core.formats import dtype_code
 from probe._core.stats import History, history_from_records, merge_histories
-from probe._findings.finding import Finding, Findings
+from probe._findings.finding import Findings, from_fields
 from probe._storage import chunks, folder
 from probe._storage.sources import SavedFile
 from probe._storage.stream import Stream, read_stream
@@ -96,7 +96,7 @@ class RunData:
 
     def saved_findings(self) -> Findings:
         """What `explain` found while the run was being recorded."""
-        saved = (Finding(**fields) for stream in self.streams for fields in stream.findings)
+        saved = (from_fields(fields) for stream in self.streams for fields in stream.findings)
         return Findings(dict.fromkeys(saved))
 
     def __contains__(self, name: object) -> bool:

@@ -38,7 +38,7 @@ def test_a_spoilt_weight_is_an_error_once_it_shows():
 
 def test_a_forgotten_scale_loss_is_suspected():
     run = record(FAILURES["unscaled_never_scaled"](False), scales_loss=False)
-    assert verdicts(run) == [("warning", "loss-scale-unused")]
+    assert verdicts(run) == [("warning", "loss-scale-forgotten")]
 
 
 @pytest.mark.parametrize("name", FAILURES)

@@ -1,14 +1,11 @@
 """Each rule, and what must not set it off, on runs written without TensorFlow."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import probe
-from probe._analysis import reading
-from tests.processes import ROOT
+from probe._core import progress
 from tests.synthetic import assert_never_an_error, half, noise, verdicts, window, write_run
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -266,33 +263,74 @@ def test_gradients_at_the_bottom_of_the_range(run_of):
     assert "predicted" in predicted.findings()[0].message
 
 
-def test_a_saved_cause_absorbs_its_symptom(run_of):
-    cause = probe.Finding("error", "count-overflow", "Mean at a.py:4", "The count is inf.", "", 4)
-    aside = probe.Finding("warning", "half-softmax", "layer probs", "It is float16.", "")
-    merged, kept = run_of({"grad/w": zero}, findings=[aside, cause, cause]).findings()
-    assert (merged.kind, merged.where, merged.step, kept) == (cause.kind, cause.where, 0, aside)
-    assert merged.message == "Every gradient is exactly zero, from step 0. The count is inf."
+def test_nan_batches_that_wear_the_scale_down_are_told_from_the_first(run_of):
+    steps, bad = np.arange(500), set(range(19, 500, 20))
+    scale = 2.0 ** (15 - np.searchsorted(sorted(bad), steps))
+    loss = np.where(np.isin(steps, list(bad)), np.nan, 1.0)
+    run = run_of({"grad/w": spoilt(bad, np.nan)}, steps=500, loss=loss, scale=scale, skips=True)
+    (finding,) = run.findings()
+    assert (finding.severity, finding.step) == ("error", 19)
+    assert "came back 24 times, every 20 steps, the last at step 499" in finding.message
+    assert "from 32,768" in finding.message
+    (early,) = window(run, 0, 100).findings()
+    assert (early.severity, early.step) == ("warning", 19)
+    assert "every 20 steps" in early.message
 
 
-def test_a_saved_finding_does_not_absorb_what_it_cannot_have_caused(run_of):
-    unrelated = probe.Finding("error", "broadcast", "Sub", "It broadcasts.", "")
-    run = run_of({"grad/w": spoilt(STEPS)}, findings=[unrelated])
-    assert verdicts(run) == [("error", "broadcast"), ("error", "non-finite")]
+@pytest.mark.parametrize("skips", [True, False], ids=["keras", "hand-written"])
+def test_a_scale_that_settles_under_one_is_fine(run_of, skips):
+    overflows = {*range(20), 60}
+    run = run_of({"grad/w": spoilt(overflows)}, scale=backing_off(2.0**15, overflows), skips=skips)
+    assert verdicts(run) == []
+    assert all(f.severity != "error" for stop in range(25) for f in window(run, 0, stop).findings())
+
+
+def test_a_scale_that_cannot_go_under_one(run_of):
+    scale = np.maximum(backing_off(2.0**15, STEPS), 1)
+    (finding,) = run_of({"grad/w": spoilt(STEPS)}, scale=scale, skips=True).findings()
+    assert (finding.severity, finding.step) == ("error", 0)
+    assert "to 1. It goes no lower." in finding.message
+
+
+def test_a_loss_that_runs_away_is_told_before_it_overflows_and_after(run_of):
+    loss = np.where(STEPS < 60, np.maximum(FALLING, 3.0 ** (STEPS - 40)), np.nan)
+    run = run_of({"grad/w": spoilt(range(60, 100))}, loss=loss, compute="float32")
+    assert verdicts(window(run, 0, 50)) == [("warning", "divergence")]
+    (finding,) = run.findings()
+    assert "Training diverges" in finding.message
+    assert finding.fix.startswith("lower the learning rate")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        np.where(STEPS < 97, FALLING, 1e6),
+        np.exp(noise(100, 2)),
+        np.where(STEPS < 90, 0.8**STEPS, 0.8**90 * 4.0 ** (STEPS - 90)),
+    ],
+    ids=["one jump", "noisy", "back from far under its start"],
+)
+def test_a_loss_that_does_not_run_away(run_of, loss):
+    run = run_of({"grad/w": sound}, loss=loss)
+    assert all(verdicts(window(run, 0, stop)) == [] for stop in range(4, 101, 3))
+
+
+def test_a_mean_is_suspected_first_only_of_a_tensor_large_enough(run_of):
+    fixes = [
+        run_of({"act/out": lambda step, size=size: np.ones(size), "grad/w": zero}, steps=4, loss=1)
+        .findings()[0]
+        .fix
+        for size in (65_000, 66_000)
+    ]
+    assert [fix.startswith("cast to float32 before any mean") for fix in fixes] == [False, True]
 
 
 def test_only_a_long_run_shows_progress(run_of, monkeypatch, capsys):
-    monkeypatch.setattr(reading, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     run = run_of({"grad/w": sound}, steps=5000, loss=1)
     window(run, 0, 256).findings()
     assert capsys.readouterr() == ("", "")
     run.findings()
-    assert capsys.readouterr() == ("", "probe: looking for problems, tensor 1 of 1\n")
-
-
-def test_every_kind_is_documented():
-    sources = [path.read_text() for path in Path(ROOT, "probe/_analysis").glob("*.py")]
-    rules = "".join(source for source in sources if re.search(r"\bFinding\(", source))
-    kinds = set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', rules))
-    page = Path(ROOT, "docs/findings.md").read_text()
-    assert len(kinds) > 15
-    assert {kind for kind in kinds if f"`{kind}`" not in page} == set()
+    printed = capsys.readouterr()
+    assert re.fullmatch(r"probe \[.* s\] looking for problems \(tensor 1 of 1\)\n", printed.err)
+    assert not printed.out

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from rich.cells import cell_len
 
 import probe
 from probe._cli.main import main
-from probe._core.text import display_width
 from probe._report.report_text import summary
 from probe._run import data_of
 from tests.processes import environment, python
@@ -41,7 +41,7 @@ def test_findings_come_first_then_the_tensors_most_at_risk(hostile, report, monk
 @pytest.mark.parametrize("width", [40, 60, 80, 120, 200])
 def test_it_fits_the_terminal(hostile, report, monkeypatch, width):
     monkeypatch.setenv("COLUMNS", str(width))
-    assert max(map(display_width, report(hostile).splitlines())) <= width
+    assert max(map(cell_len, report(hostile).splitlines())) <= width
 
 
 @pytest.mark.parametrize(("no_colour", "is_coloured"), [("", True), ("1", False)])

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
 from probe._analysis.failure import bad_losses, lone_overflows
-from probe._analysis.non_finite import EXPLAIN
 from probe._analysis.origin import nonfinite_origin
+from probe._analysis.rules.non_finite import EXPLAIN
 from probe._analysis.survey import Survey
+from probe._analysis.thresholds import HARMFUL_SKIPS, MANY_SKIPS, SCALE_FALL, WASTEFUL_SKIPS
 from probe._core.text import counted, number
-from probe._findings.finding import Finding
-
-_FALL = 2**8
-_MANY_SKIPS, _WASTEFUL_SHARE, _HARMFUL_SHARE = 8, 0.05, 0.75
-_LONE_OVERFLOWS = 8
+from probe._findings.finding import Finding, diagnosis
+from probe._findings.parts import Cause, Harm, Symptom
 
 
 def skips(survey: Survey) -> Iterator[Finding]:
@@ -26,9 +25,9 @@ def skips(survey: Survey) -> Iterator[Finding]:
         yield finding
 
 
-def _where(survey: Survey, index: int) -> str:
+def _where(survey: Survey, index: int) -> Cause:
     origin = nonfinite_origin(survey, index)
-    return origin.where if origin else "the loss scaler"
+    return origin.cause if origin else Cause(stage="the loss scaler")
 
 
 def _falling(survey: Survey) -> Finding | None:
@@ -36,7 +35,7 @@ def _falling(survey: Survey) -> Finding | None:
     # A scaler may start far too high, so a fall counts from a scale that has worked, if any has.
     worked = scale if bad.all() else np.where(bad, 0, scale)
     top = int(np.argmax(worked))
-    if worked[top] < _FALL * scale[-1] or scale[-1] > _FALL:
+    if worked[top] < SCALE_FALL * scale[-1] or scale[-1] > SCALE_FALL:
         return None
     first = top + int(np.argmax(bad[top:]))
     message = (
@@ -45,7 +44,10 @@ def _falling(survey: Survey) -> Finding | None:
     )
     fix = f"lower the learning rate if the gradients are growing. {EXPLAIN}"
     where = _where(survey, int(np.flatnonzero(bad)[-1]))
-    return Finding("warning", "loss-scale-falling", where, message, fix, survey.step(first))
+    symptom = Symptom(Harm.NON_FINITE, message, survey.step(first))
+    return diagnosis(
+        "warning", "loss-scale-falling", where, "", fix, symptom=symptom, step=symptom.earliest
+    )
 
 
 def _frequent(survey: Survey) -> Finding | None:
@@ -55,30 +57,32 @@ def _frequent(survey: Survey) -> Finding | None:
     share = len(skipped) / (len(bad) - settled)
     # The skips that bring a scale down for good are how a scaler finds its level.
     spent = max(np.log2(scale[settled] / scale[-1]), 0)
-    if bad.all() or len(skipped) - spent < _MANY_SKIPS or share < _WASTEFUL_SHARE:
+    if bad.all() or len(skipped) - spent < MANY_SKIPS or share < WASTEFUL_SKIPS:
         return None
     message = (
         f"Gradients were non-finite in {len(skipped):,} of {counted(len(bad) - settled, 'step')} "
-        f"({share:.0%}), and those steps are lost. A settled loss scaler skips one in 2,000."
+        f"({share:.0%}), and those steps are lost."
     )
     fix = "let the scale grow less often (dynamic_growth_steps), or lower it if it is fixed."
-    is_harmful = share >= _HARMFUL_SHARE and len(skipped) - spent >= 4 * _MANY_SKIPS
-    return Finding(
+    is_harmful = share >= HARMFUL_SKIPS and len(skipped) - spent >= 4 * MANY_SKIPS
+    step = survey.step(skipped[0])
+    return diagnosis(
         "error" if is_harmful else "warning",
         "skipped-steps",
         _where(survey, skipped[0]),
-        message,
+        "A settled loss scaler skips one in 2,000.",
         fix,
-        survey.step(skipped[0]),
+        symptom=Symptom(Harm.NON_FINITE, message, step, survey.step(skipped[-1])),
+        step=step,
     )
 
 
 def _one_replica(survey: Survey) -> Finding | None:
     bad = np.flatnonzero(survey.run.nonfinite_gradient)
     lone = lone_overflows(survey.run)[bad]
-    if len(bad) < _LONE_OVERFLOWS or lone[0] < 0 or (lone != lone[0]).any():
+    if len(bad) < MANY_SKIPS or lone[0] < 0 or (lone != lone[0]).any():
         return None
     message = f"All {len(bad):,} overflows were on replica {lone[0]} only."
     fix = "check that replica's share of the data, and its device."
-    where = f"{_where(survey, bad[0])}, replica {lone[0]}"
-    return Finding("warning", "replica-overflow", where, message, fix, survey.step(bad[0]))
+    where = dataclasses.replace(_where(survey, bad[0]), replicas=(int(lone[0]),))
+    return diagnosis("warning", "replica-overflow", where, message, fix, step=survey.step(bad[0]))

@@ -5,18 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from probe._analysis import names
+from probe._analysis.divergence import LOWER_THE_RATE, divergence_before
 from probe._analysis.survey import Survey, Tensor
 from probe._analysis.trend import Climb
 from probe._core.roles import is_scaled, role_of
 from probe._core.text import counted, number
-from probe._findings.finding import Finding
+from probe._findings.finding import Finding, diagnosis
+from probe._findings.parts import Cause, Harm, Symptom
 
 
 def growth(survey: Survey) -> Iterator[Finding]:
     if survey.failure:
         return
     climbing = [(t, t.climb) for t in survey.tensors if t.climb and _stands_out(survey, t, t.climb)]
-    if climbing:
+    if diverging := divergence_before(survey.run, survey.step(-1)):
+        symptom = Symptom(Harm.GROWTH, "", diverging.start)
+        yield diagnosis(
+            "warning",
+            "divergence",
+            Cause(stage="the loss"),
+            diverging.account,
+            LOWER_THE_RATE,
+            symptom=symptom,
+            step=diverging.start,
+        )
+    elif climbing:
         # Growing activations make gradients grow, not the other way round.
         tensor, climb = max(climbing, key=lambda c: (not is_scaled(c[0].name), c[1].high))
         yield _climbing(survey, tensor, climb, len(climbing) - 1)
@@ -50,7 +63,17 @@ def _climbing(survey: Survey, tensor: Tensor, climb: Climb, others: int) -> Find
         fix = "lower the learning rate, or the loss scale if it is fixed."
     else:
         fix = "normalise that layer's input, add weight decay, or run it in float32 or bfloat16."
-    return Finding("warning", "near-overflow", names.place(tensor.name), message, fix, start)
+        if survey.run.compute_dtype != "float16":
+            fix = "normalise that layer's input, or add weight decay."
+    return diagnosis(
+        "warning",
+        "near-overflow",
+        names.place(tensor.name),
+        message,
+        fix,
+        symptom=Symptom(Harm.GROWTH, "", start),
+        step=start,
+    )
 
 
 def _past_the_target(survey: Survey) -> Iterator[Finding]:
@@ -63,4 +86,4 @@ def _past_the_target(survey: Survey) -> Iterator[Finding]:
             f"in {counted(len(beyond), 'tensor')}. {worst.name} reaches {number(worst.peak)}."
         )
         fix = "keep those in a wider format; run.advise_scale() shows which formats would fit."
-        yield Finding("note", "predicted-overflow", names.place(worst.name), message, fix)
+        yield diagnosis("note", "predicted-overflow", names.place(worst.name), message, fix)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
-from probe._analysis import names
+from probe._analysis.divergence import LOWER_THE_RATE, divergence_before
 from probe._analysis.failure import Failure, bad_losses
-from probe._analysis.origin import Origin, nonfinite_origin
+from probe._analysis.origin import FirstSpoilt, nonfinite_origin
+from probe._analysis.reading import stretches
 from probe._analysis.survey import Survey
-from probe._core.roles import Role, is_scaled
+from probe._analysis.thresholds import FEWEST_STEPS
+from probe._core.roles import Role, is_scaled, path_of
 from probe._core.text import counted, number
-from probe._findings.finding import Finding
+from probe._findings.finding import Finding, diagnosis, sentences
+from probe._findings.parts import Cause, Harm, Symptom
 
+_HALVES = ("float16", "bfloat16")
 EXPLAIN = "probe.explain(step, *batch) names the op and the source line."
 
 
@@ -27,62 +32,97 @@ def non_finite(survey: Survey) -> Iterator[Finding]:
 def _failure(survey: Survey, failure: Failure) -> Finding:
     run, step = survey.run, survey.step(failure.onset)
     origin = nonfinite_origin(survey, failure.telling)
-    where = ", ".join(
-        filter(None, [origin.where if origin else "", _replicas(survey, failure.telling)])
+    cause = dataclasses.replace(
+        origin.cause if origin else Cause(), replicas=_replicas(survey, failure.telling)
     )
     if failure.reason == "replica":
         message = (
-            f"Gradients overflowed on {_replicas(survey, failure.onset)} only, at step {step:,}. "
+            f"Gradients overflowed on {Cause(replicas=cause.replicas)} only, at step {step:,}. "
             "The loss scaler did not skip that step, so the overflow reached the weights."
         )
         fix = (
             "all-reduce the gradients before the optimizer checks them, or use a fixed loss scale "
             "from run.advise_scale(). Keras 3's LossScaleOptimizer may check only replica 0."
         )
-        return Finding("error", "replica-overflow", where, message, fix, step)
+        return diagnosis("error", "replica-overflow", cause, message, fix, step=step)
 
     is_forward = bool(origin and origin.is_forward) or bad_losses(run)[failure.telling]
     kind, fix = "non-finite", _fix(survey, origin, run.loss[failure.telling])
-    sentences = [_what(survey, failure, origin, is_forward)]
+    seen = [
+        _what(survey, failure, origin, is_forward),
+        _recurrence(survey, run.nonfinite_gradient, failure.onset),
+    ]
+    why = [
+        _first_in(origin, failure.telling)
+        if origin and (origin.is_forward or np.isfinite(run.loss[failure.telling]))
+        else ""
+    ]
     scale = run.loss_scale[failure.onset :]
-    if scale.min() < min(scale[0], 1) or scale[0] > 1 >= run.loss_scale[failure.telling]:
+    if scale.min() < min(scale[0], 1) or scale[0] > 1 >= scale.min():
         skipped = np.count_nonzero(run.nonfinite_gradient[failure.onset :])
-        sentences.append(
+        why.append(
             f"The loss scaler skipped {skipped:,} of {counted(len(scale), 'step')}, and its scale "
             f"collapsed from {number(scale[0])} to {number(scale.min())}."
         )
         kind = kind if is_forward else "loss-scale-collapsed"
+        if not is_forward and failure.reason == "stuck" and scale[-1] == 1:
+            why.append("It goes no lower.")
+            fix = f"make the loss smaller, with a mean in place of a sum. Otherwise {fix}"
     elif not is_forward and scale[0] > 1 and _only_overflowed(survey, failure.telling):
         kind = "loss-scale-too-high"
-        sentences.append(f"The loss scale, {number(scale[0])}, was not lowered.")
+        why.append(f"The loss scale, {number(scale[0])}, was not lowered.")
         fix = "lower the loss scale, or use a dynamic one (LossScaleOptimizer)."
     if not is_forward and (later := np.flatnonzero(bad_losses(run)[failure.onset :])).size:
-        sentences.append(f"The loss followed at step {survey.step(failure.onset + later[0]):,}.")
+        why.append(f"The loss followed at step {survey.step(failure.onset + later[0]):,}.")
     if origin and (climb := origin.tensor.climb):
-        sentences.append(
+        why.append(
             f"{origin.tensor.name} had climbed from {number(climb.low)} at step "
             f"{survey.step(climb.start):,} to {number(climb.high)}."
         )
-    return Finding("error", kind, where, " ".join(sentences), fix, step)
+    if diverging := divergence_before(run, step):
+        why, fix = [diverging.account, *why], LOWER_THE_RATE
+    symptom = _symptom(survey, sentences(*seen), failure.onset, len(run.steps) - 1)
+    return diagnosis("error", kind, cause, sentences(*why), fix, symptom=symptom, step=step)
 
 
-def _what(survey: Survey, failure: Failure, origin: Origin | None, is_forward: bool) -> str:
+def _symptom(survey: Survey, text: str, first: int, last: int) -> Symptom:
+    """The update of the step before may be what did the damage."""
+    return Symptom(Harm.NON_FINITE, text, survey.step(max(first - 1, 0)), survey.step(last))
+
+
+def _recurrence(survey: Survey, marks: np.ndarray, onset: int) -> str:
+    """How often it has come back, if it comes and goes."""
+    starts = survey.run.steps[onset:][stretches(marks[onset:])[:, 0]]
+    if len(starts) < FEWEST_STEPS:
+        return ""
+    gaps = np.diff(starts)
+    pace = (
+        f"{'' if gaps.min() == gaps.max() else 'about '}every {counted(round(gaps.mean()), 'step')}"
+    )
+    return f"It came back {len(starts) - 1:,} times, {pace}, the last at step {starts[-1]:,}."
+
+
+def _what(survey: Survey, failure: Failure, origin: FirstSpoilt | None, is_forward: bool) -> str:
     step, loss = survey.step(failure.onset), survey.run.loss[failure.telling]
     if origin is None:
         return f"Gradients went non-finite at step {step:,}."
-    tensor = origin.tensor
-    first = f"{'NaN' if tensor.nans[failure.telling] else 'inf'} shows first in {tensor.name}."
     if origin.is_forward:
-        return f"The forward pass went non-finite at step {step:,}. {_capital(first)}"
+        return f"The forward pass went non-finite at step {step:,}."
     if is_forward:
         return f"The loss went to {_spelt(loss)} at step {step:,}, and the gradients with it."
     if np.isfinite(loss):
-        return f"Gradients went non-finite at step {step:,}, with a finite loss. {_capital(first)}"
+        return f"Gradients went non-finite at step {step:,}, with a finite loss."
     return f"Gradients went non-finite at step {step:,}. No loss was recorded."
 
 
-def _fix(survey: Survey, origin: Origin | None, loss: float) -> str:
-    is_half = survey.run.compute_dtype in ("float16", "bfloat16")
+def _first_in(origin: FirstSpoilt, index: int) -> str:
+    return (
+        f"{'NaN' if origin.tensor.nans[index] else 'An inf'} shows first in {origin.tensor.name}."
+    )
+
+
+def _fix(survey: Survey, origin: FirstSpoilt | None, loss: float) -> str:
+    is_half = survey.run.compute_dtype in _HALVES
     if origin and origin.is_forward:
         advice = "check that layer's inputs, constants and weights"
         advice += ', or give it dtype="float32".' if is_half else "."
@@ -103,10 +143,9 @@ def _only_overflowed(survey: Survey, index: int) -> bool:
     return any(tensor.infs[index] for tensor in survey.tensors if is_scaled(tensor.name))
 
 
-def _replicas(survey: Survey, index: int) -> str:
+def _replicas(survey: Survey, index: int) -> tuple[int, ...]:
     marks = survey.run.nonfinite_by_replica[:, index]
-    spoilt = [str(replica) for replica in np.array(survey.run.replicas)[marks]]
-    return "" if marks.all() or not spoilt else f"replica {', '.join(spoilt)}"
+    return () if marks.all() else tuple(np.array(survey.run.replicas)[marks].tolist())
 
 
 def _passing_loss(survey: Survey) -> Finding | None:
@@ -115,17 +154,21 @@ def _passing_loss(survey: Survey) -> Finding | None:
     if not len(bad):
         return None
     step, origin = survey.step(bad[0]), nonfinite_origin(survey, bad[0])
-    message = (
+    seen = (
         f"The loss was {_spelt(survey.run.loss[bad[0]])} at step {step:,}, and non-finite in "
         f"{len(bad):,} of {counted(len(survey.run.steps), 'step')}."
     )
+    why = ""
     if survey.run.nonfinite_gradient[bad[0]]:
         fix = f"check that step's batch; no loss scale mends a forward pass. {EXPLAIN}"
     else:
-        message += " Its gradients were finite."
-        fix = f"compute the loss in float32, and check for NaN that a ReLU hides. {EXPLAIN}"
-    where = origin.where if origin and origin.is_forward else "the loss"
-    return Finding("warning", "non-finite-loss", where, message, fix, step)
+        why = "Its gradients were finite."
+        fix = "compute the loss in float32, and " * (survey.run.compute_dtype in _HALVES)
+        fix += f"look for the log of a negative value, or NaN that a ReLU hides. {EXPLAIN}"
+    cause = origin.cause if origin and origin.is_forward else Cause(stage="the loss")
+    seen = sentences(seen, _recurrence(survey, bad_losses(survey.run), bad[0]))
+    symptom = _symptom(survey, seen, bad[0], bad[-1])
+    return diagnosis("warning", "non-finite-loss", cause, why, fix, symptom=symptom, step=step)
 
 
 def _passing_activation(survey: Survey) -> Finding | None:
@@ -140,18 +183,17 @@ def _passing_activation(survey: Survey) -> Finding | None:
         return None
     index, tensor = min(starts.values(), key=lambda start: start[0])
     step = survey.step(index)
-    message = (
-        f"{tensor.name} first held {'NaN' if tensor.nans[index] else 'inf'} at step {step:,}. "
-        "The weights are not known to have been harmed."
+    seen = f"{tensor.name} first held {'NaN' if tensor.nans[index] else 'inf'} at step {step:,}."
+    return diagnosis(
+        "warning",
+        "non-finite-activation",
+        Cause(layer=path_of(tensor.name), stage="forward pass"),
+        "The weights are not known to have been harmed.",
+        "nothing, if a mask puts it there. Otherwise run that layer in float32.",
+        symptom=_symptom(survey, seen, index, index),
+        step=step,
     )
-    fix = "nothing, if a mask puts it there. Otherwise run that layer in float32."
-    where = f"{names.place(tensor.name)}, forward pass"
-    return Finding("warning", "non-finite-activation", where, message, fix, step)
 
 
 def _spelt(loss: float) -> str:
     return "NaN" if np.isnan(loss) else "inf"
-
-
-def _capital(sentence: str) -> str:
-    return f"An {sentence}" if sentence.startswith("inf") else sentence

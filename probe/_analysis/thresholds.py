@@ -1,0 +1,93 @@
+"""Every limit by which a history or a replay is judged, with its reason."""
+
+# How many steps are evidence
+
+FEWEST_STEPS = 3
+"""One or two batches may be wholly masked, or meet a head that starts at zero."""
+OPENING_STEPS = 4
+"""Few enough that training has not yet changed the loss, and enough for a median."""
+LASTING_STEPS = 16
+"""What holds for this long is no accident of the batches."""
+RECENT_STEPS = 64
+"""How far back "now" goes."""
+NEARLY_ALWAYS = 0.9
+"""As a share of steps. It leaves room for odd batches."""
+
+# Inf and NaN
+
+STUCK_STEPS = 8
+"""A working scaler comes down at every overflow, or every other one."""
+BAD_LOSS_STEPS = 5
+"""This many non-finite losses in a row are the model's doing, not a batch's."""
+SCALE_FALL = 2**8
+"""A settled scale wanders by a few bits, not eight."""
+LOWEST_SOUND_SCALE = 2.0**-10
+"""A loss summed over a large output can need a scale under 1, but hardly under this."""
+MANY_SKIPS = 8
+"""Fewer may be a scaler finding its level, or chance."""
+WASTEFUL_SKIPS, HARMFUL_SKIPS = 0.05, 0.75
+"""As shares of steps. A settled scaler skips one in 2,000."""
+
+# Growth
+
+CLIMB_STEPS, CLIMB_PARTS = 8, 4
+"""A climb must rise in each of four parts, of at least two steps, so that no spike makes one."""
+CLIMB_BITS = 2
+"""Less is within the spread between batches."""
+NEAR_BITS, WATCHED_BITS = 4, 8
+"""Under the format's largest value: any climb here counts, and a steep one from here."""
+RUNAWAY = 100.0
+"""A loss that has risen this many times, step upon step, does not come back."""
+OVERSHOOT = 1.5
+"""Each update that multiplies the loss of its own batch by this has gone far past the minimum."""
+LARGE = 100.0
+"""Normalised data, weights and activations stay well under this."""
+OUTLIER = 100.0
+"""A sample this many times the typical one is not from the tail of the same data."""
+DIVERGED = 1e12
+"""No sound weight or activation comes near this."""
+
+# Small gradients
+
+SMALL_LOSS = 1e-3
+"""Under this a loss may be at its minimum, and its gradients underflow float16 unscaled."""
+CONVERGED, IMPROVED = 1 / 20, 1 / 10
+"""A loss that is this share of the opening one is done; one that has lost this share is falling."""
+STARVED_GRADIENT, STARVED_TAP = 32, 8
+"""A largest value under this many of the format's smallest steps leaves five bits, or three."""
+FADE_IN_TIME, FADE_IN_DEPTH = 1e-4, 1e-6
+"""Healthy gradients shrink over training, and toward the input, by much less."""
+UNUSED_SCALE, UNUSED_GRADIENT = 1024, 1e-4
+"""Only a large scale tells scaled gradients from unscaled, which are over this share of a loss."""
+BIAS_NOISE = 1e-3
+"""A bias's gradient this far under the largest is rounding, as before a normalisation."""
+
+# Advice
+
+TOLERATED_ERROR = 0.01
+"""Of a tensor's norm, and of its count of values. It is far under the noise between batches."""
+HEADROOM_BITS, UNTAPPED_BITS = 3, 1
+"""For gradients larger than any recorded; more if those of activations were not seen."""
+FLUSHED_HEADROOM_BITS = 12
+"""What has been flushed could have added up to far more than what is left."""
+
+# Replays
+
+HARMFUL, NOTICEABLE = 0.25, 0.05
+"""Relative errors against float32. Sound 16-bit steps stay under the second."""
+ABOVE_NOISE = 3.0
+"""An error must be this many times what rounding alone gives before an op is blamed for it."""
+FLOAT32_NOISE = 1e-4
+"""A value this much smaller than its neighbours is float32's own rounding of zero."""
+MOSTLY_LOST = 0.6
+"""Sixteen-bit weights always round their updates a little; this much stops them learning."""
+FLUSHED_SHARE = 0.01
+"""Any op flushes the few values that lie nearest zero."""
+EPSILONS = 8
+"""An op that is off by this many of its format's steps has done more than round its result."""
+MAGNIFIED = 8.0
+"""An op whose result is this many times further off than its inputs has cancelled digits."""
+SMALLEST_HAND_SCALE = 100.0
+"""A smaller factor on the loss is taken for a weight."""
+WORTHWHILE_SPEEDUP = 1.1
+"""Less is within what the machine's load changes."""

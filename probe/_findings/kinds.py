@@ -1,0 +1,276 @@
+"""Every kind of finding. The rules, the tests and the table in docs/findings.md share this."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from probe._findings.parts import Harm
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+_ERROR, _WARNING, _NOTE = ((severity,) for severity in SEVERITIES)
+_NON_FINITE, _SMALL = (Harm.NON_FINITE,), (Harm.SMALL_GRADIENTS,)
+
+
+class Kind(NamedTuple):
+    slug: str
+    severities: tuple[Severity, ...]
+    meaning: str
+    harms: tuple[Harm, ...] = ()
+    """What an error of this kind may explain, where its own harm was not measured."""
+    is_aftermath: bool = False
+    """It tells only that an earlier step went non-finite."""
+
+
+GROUPS = {
+    "Inf and NaN": (
+        Kind(
+            "non-finite",
+            _ERROR + _WARNING,
+            "Inf or NaN that no scaler absorbs. From a replay: an op gives it in float32 too, as "
+            "the gradient of `sqrt(0)` does",
+            _NON_FINITE,
+        ),
+        Kind("non-finite-input", _ERROR + _WARNING, "The batch holds inf or NaN", _NON_FINITE),
+        Kind(
+            "non-finite-variable",
+            _ERROR,
+            "Weights or moving statistics hold inf or NaN before the step",
+            _NON_FINITE,
+            is_aftermath=True,
+        ),
+        Kind(
+            "non-finite-loss",
+            _WARNING,
+            "The loss was non-finite, with no known harm to the weights",
+            _NON_FINITE,
+        ),
+        Kind(
+            "non-finite-activation",
+            _WARNING,
+            "The same for an activation. A mask's constant inf is ignored",
+            _NON_FINITE,
+        ),
+        Kind(
+            "replica-overflow",
+            _ERROR + _WARNING,
+            "An overflow on one replica reached the weights; or all overflows are on one replica",
+            _NON_FINITE,
+        ),
+        Kind(
+            "divergence",
+            _ERROR + _WARNING,
+            "The loss grows step after step, as when the learning rate is too high",
+            _NON_FINITE,
+        ),
+        Kind(
+            "near-overflow",
+            _WARNING,
+            "A tensor is climbing toward the format's limit, or a layer's output is within a "
+            "factor of 2 of it",
+        ),
+        Kind(
+            "predicted-overflow",
+            _NOTE,
+            "A model in a wider format has values past the target's limit",
+        ),
+    ),
+    "Small and missing gradients": (
+        Kind(
+            "zero-gradients",
+            _ERROR + _WARNING,
+            "Every gradient is exactly zero. A warning where a minimum or a masked batch could "
+            "explain it",
+            _SMALL,
+        ),
+        Kind(
+            "predicted-underflow",
+            _WARNING + _NOTE,
+            "A model in a wider format has most of its gradients under the target's normal range",
+        ),
+        Kind(
+            "vanishing-gradients",
+            _WARNING,
+            "A variable's gradient is a millionth of the largest, or all have faded while the "
+            "loss has not",
+        ),
+        Kind(
+            "dead-variables", _WARNING, "Some gradients have been exactly zero for 16 steps or more"
+        ),
+        Kind(
+            "no-gradient",
+            _ERROR + _WARNING,
+            "The tape gave `None` for these variables. An error if it did for all",
+            (Harm.NO_GRADIENT,),
+        ),
+        Kind(
+            "gradient-cut",
+            _ERROR + _WARNING,
+            "A cast to an integer, a rounding op or `stop_gradient` leaves variables with no "
+            "gradient",
+            (Harm.NO_GRADIENT,),
+        ),
+    ),
+    "Precision": (
+        Kind(
+            "overflow",
+            _ERROR + _WARNING,
+            "An op's result, or its accumulator, is too large for the format",
+            _NON_FINITE,
+        ),
+        Kind(
+            "underflow",
+            _ERROR + _WARNING,
+            "An op flushes values to zero or to subnormals. The message gives the measured error",
+            _NON_FINITE + _SMALL,
+        ),
+        Kind(
+            "count-overflow",
+            _ERROR + _WARNING,
+            "A float16 mean over more than 65,504 values divides by inf",
+            _NON_FINITE + _SMALL,
+        ),
+        Kind(
+            "constant-lost",
+            _ERROR + _WARNING,
+            "A literal became 0, inf or exactly 1. A warning while it does no harm",
+            _NON_FINITE + _SMALL,
+        ),
+        Kind(
+            "integers-merged",
+            _ERROR + _WARNING,
+            "Ids, positions or counts are rounded to their neighbours",
+        ),
+        Kind("accumulation", _ERROR + _WARNING, "A 16-bit sum drops its small terms"),
+        Kind(
+            "cancellation",
+            SEVERITIES,
+            "An op magnifies ordinary rounding, as `E[x²] - E[x]²` does. A note where the model "
+            "has only converged to the format's limit",
+        ),
+        Kind(
+            "rounding",
+            _ERROR + _WARNING,
+            "Ordinary rounding breaks a later op, as when a sigmoid rounds to 1 before `log(1 - "
+            "p)`",
+            _NON_FINITE,
+        ),
+        Kind(
+            "update-lost", _ERROR + _WARNING, "An update is too small to change a 16-bit variable"
+        ),
+        Kind("half-softmax", _WARNING, "The model's final softmax runs in 16 bits"),
+    ),
+    "Loss scaling": (
+        Kind(
+            "loss-scale-missing",
+            _ERROR + _WARNING,
+            "Gradients are underflowing, with no loss scaling. An error if it is severe from the "
+            "start",
+            _SMALL,
+        ),
+        Kind("loss-scale-too-low", _ERROR + _WARNING, "The same, with a scale", _SMALL),
+        Kind(
+            "loss-scale-too-high",
+            _ERROR,
+            "Gradients overflow at a scale that is not lowered, or with nothing to skip the step",
+            _NON_FINITE,
+        ),
+        Kind(
+            "loss-scale-falling",
+            _WARNING,
+            "The scale has fallen by a factor of 256, to 256 or below",
+        ),
+        Kind(
+            "loss-scale-collapsed",
+            _ERROR + _WARNING,
+            "Gradients kept going non-finite, and drove the scale to 1 or below. A warning where "
+            "the cause is found too",
+            _NON_FINITE,
+            is_aftermath=True,
+        ),
+        Kind(
+            "skipped-steps",
+            _ERROR + _WARNING,
+            "At least 5% of the steps are lost after the scaler has settled. An error from 75%",
+        ),
+        Kind("routine-overflow", _NOTE, "A dynamic scale will skip this step and come down"),
+        Kind(
+            "loss-scale-forgotten",
+            _ERROR + _WARNING,
+            "Gradients are unscaled, but the loss was not scaled. A warning where only the "
+            "history suggests it",
+            _SMALL,
+        ),
+        Kind("loss-scale-doubled", _ERROR + _WARNING, "The loss is scaled twice", _NON_FINITE),
+        Kind("loss-scale-partial", _ERROR, "A term is added to the loss after scaling"),
+        Kind(
+            "loss-scale-not-unscaled",
+            _ERROR + _WARNING,
+            "Gradients reach the optimizer still scaled",
+            _NON_FINITE,
+        ),
+        Kind("loss-scale-unscaled-twice", _ERROR + _WARNING, "Gradients are unscaled twice"),
+        Kind(
+            "loss-scale-clipped",
+            _ERROR + _WARNING,
+            "Gradients are clipped before they are unscaled",
+        ),
+        Kind(
+            "loss-scale-unused",
+            _WARNING,
+            "A Keras 2 `LossScaleOptimizer` whose scale the step never applies",
+        ),
+    ),
+    "Mistakes in the step": (
+        Kind("broadcast", _ERROR, "The loss pairs shape `(B,)` with `(B, 1)`"),
+        Kind(
+            "summed-loss",
+            _ERROR + _WARNING,
+            "The loss is a vector, which the tape sums. An error where the step also fails",
+            _NON_FINITE,
+        ),
+        Kind(
+            "logits-as-probabilities",
+            _ERROR,
+            "Logits go to a loss that expects probabilities",
+            _NON_FINITE + _SMALL,
+        ),
+        Kind("softmax-twice", _WARNING, "Probabilities go to a loss that expects logits"),
+        Kind("losses-left-out", _WARNING, "`model.losses` is not added to the loss"),
+        Kind(
+            "not-replayed",
+            _WARNING + _NOTE,
+            "Part of the step could not be traced or run. The message says why, and what was "
+            "checked",
+        ),
+        Kind(
+            "probe-fault",
+            _WARNING,
+            "probe itself failed while it replayed the step. The traceback is logged",
+        ),
+    ),
+    "Speed": (
+        Kind("faster", _NOTE, "The step's time against float32's"),
+        Kind("slower", _WARNING, "The same, with a speed-up of less than 1.1"),
+        Kind(
+            "slow-device",
+            _WARNING + _NOTE,
+            "There is no GPU, or it has no Tensor Cores for the format",
+        ),
+        Kind(
+            "unaligned-sizes",
+            _WARNING + _NOTE,
+            "Sizes of matrix products and convolutions that are not multiples of 8",
+        ),
+        Kind(
+            "float32-products",
+            _WARNING + _NOTE,
+            "Matrix products and convolutions that run in float32",
+        ),
+        Kind(
+            "casts", _WARNING + _NOTE, "Activations that are cast between formats inside the model"
+        ),
+        Kind("not-mixed", _WARNING, "No op runs in 16 bits"),
+    ),
+}
+KINDS = {kind.slug: kind for group in GROUPS.values() for kind in group}
