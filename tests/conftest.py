@@ -4,6 +4,7 @@ import sys
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("PROBE_RAISE", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 

@@ -1,112 +1,91 @@
-"""The order in which a step is examined."""
+"""Explain one step: when the user asks, or when a recorded run does."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from probe._explain import harm, inaccuracy, loss_scale, non_finite, risks
-from probe._explain.capture import capture
-from probe._explain.compiled import soften_if_xla_hides
-from probe._explain.mistakes import find_mistakes
-from probe._explain.obstacles import check_traced, find_obstacles, replay_failure
-from probe._explain.program import downstream
-from probe._explain.progress import Progress
-from probe._explain.replay import Outcome, Replayer
-from probe._explain.scaling_misuse import check_scaling
-from probe._explain.step import Step
-from probe._findings.finding import Finding, Findings
+from probe._core.progress import Progress
+from probe._explain.examination import Examination
+from probe._explain.precedence import apply_rules
+from probe._explain.replay.replayer import Replayer
+from probe._explain.rules.obstacles import check_traced, replay_failure
+from probe._explain.trace.capture import capture
+from probe._explain.trace.step import Step
+from probe._findings.finding import Findings
+from probe._storage.run_data import RunData
 
 
-def explain(step: Any, *batch: Any, progress: bool | None = None) -> Findings:
-    """Replay one training step, and say where it loses precision in a way that matters.
+def explain(
+    step: Any, *batch: Any, training: bool | None = None, progress: bool | None = None
+) -> Findings:
+    """Replay one step, and say where it goes wrong, why, and what to change.
 
     `step` is a function or a `tf.function`, which is given `batch` and returns the unscaled loss
-    if anything; or a compiled Keras model, with `batch` as `x, y` and optionally `sample_weight`.
-    The replay works on copies: no variable, optimizer or seed changes.
+    if anything; a compiled Keras model, with `batch` as `x, y` and optionally `sample_weight`; or a
+    loaded SavedModel. A model that is given only `x`, or `training=False`, is replayed as it runs
+    in inference. The replay works on copies: no variable, optimizer or seed changes.
 
-    `progress` prints each stage to stderr. By default that starts once the call is slow.
+    `progress` shows each stage on stderr. By default that starts once the call is slow.
     """
-    report = Progress(progress)
-    report.begin("tracing the step")
+    if training is not None and not isinstance(training, bool):
+        raise TypeError(f"training must be True, False or None, not {training!r}")
+    return _explain(step, batch, training, progress, None, 0)
+
+
+def explain_recorded(
+    step: Any, batch: Sequence[Any], *, at_step: int, history: RunData, training: bool = True
+) -> Findings:
+    """Explain step `at_step` of a run, whose variables hold what they did just before it.
+
+    `history` may go past that step. Nobody asked about this very step, so what is routine in it is
+    left out.
+    """
+    found = _explain(step, batch, training, None, history, at_step)
+    return Findings(
+        dataclasses.replace(
+            finding,
+            step=at_step,
+            # A step that cannot be replayed says nothing against the run.
+            severity="note" if finding.kind == "not-replayed" else finding.severity,
+        )
+        for finding in found
+        if finding.severity != "note"
+    )
+
+
+def _explain(
+    step: Any,
+    batch: Sequence[Any],
+    training: bool | None,
+    show: bool | None,
+    history: RunData | None,
+    at_step: int,
+) -> Findings:
     # Overflow is the subject here, not an accident.
-    with np.errstate(all="ignore"):
-        trace = capture(step, batch)
+    with Progress("probe.explain", show) as progress, np.errstate(all="ignore"), _true_float32():
+        progress.stage("tracing the step")
+        trace = capture(step, batch, training=training)
         check_traced(trace)
         try:
-            return Findings(_examine(Replayer(Step(trace), report)))
+            replayer = Replayer(Step(trace), progress)
+            return Findings(apply_rules(Examination(replayer, history, at_step)))
         except Exception as error:
             # The replay leans on TensorFlow's internals, and must not take a training run down.
             return Findings([replay_failure(error)])
 
 
-def _examine(replayer: Replayer) -> list[Finding]:
-    step = replayer.step
-    replayer, spoiled = non_finite.replace_spoiled_variables(replayer)
-    replayer, collapsed = loss_scale.restart_collapsed(replayer)
-    headroom = risks.Headroom(step)
-    native = replayer.run(
-        "replaying the step", step.halves, observer=headroom, watch=step.model_outputs
-    )
-    reference = replayer.run("replaying it in float32", watch=step.applied_values, update=False)
-
-    misuse = check_scaling(replayer, reference)
-    scaling, precision = _examine_precision(replayer, native, reference)
-    is_failing = bool(spoiled) or _has_error(precision)
-    causes = [*(misuse or scaling), *find_mistakes(step, native, is_failing=is_failing), *precision]
-    if _has_error(causes):
-        collapsed = _as_warnings(collapsed)
-    else:
-        if not any(finding.kind == "constant-lost" for finding in causes):
-            causes += risks.lost_constants(step)
-        causes += [*headroom.findings(), *risks.zero_gradients(step, reference)]
-    is_explained = native.raised and _has_error(precision)
-    obstacles = [] if is_explained else find_obstacles(step, native)
-    return [*causes, *spoiled, *collapsed, *obstacles]
-
-
-def _examine_precision(
-    replayer: Replayer, native: Outcome, reference: Outcome
-) -> tuple[list[Finding], list[Finding]]:
-    """Findings about the size of the loss scale, and about the ops."""
-    step = replayer.step
-    if native.raised and (findings := non_finite.explain_exception(replayer, native)):
-        return [], findings
-    scales = [scale for scale in loss_scale.find_scales(replayer, reference) if scale.value > 1]
-    scaling: list[Finding] = []
-    if scales and non_finite.is_spoiled(step, native):
-        replayer, native, scaling = loss_scale.back_off(replayer, scales, native)
-        reference = replayer.run("replaying it in float32", update=False)
-
-    findings = _examine_gradients(replayer, native, reference, is_scaled=bool(scales))
-    findings = soften_if_xla_hides(replayer, reference, findings)
-    if non_finite.is_spoiled(step, native):
-        return scaling, findings
-    if harm.newly_non_finite(replayer, native):
-        return scaling, findings + non_finite.explain_state(replayer, native)
-    return scaling, findings + inaccuracy.explain_updates(replayer, native)
-
-
-def _examine_gradients(
-    replayer: Replayer, native: Outcome, reference: Outcome, *, is_scaled: bool
-) -> list[Finding]:
-    step = replayer.step
-    spoiled = harm.non_finite(harm.measure(step, native))
-    is_loss_read = not step.gradients or not downstream(step.losses).isdisjoint(step.returned)
-    if spoiled and (is_loss_read or spoiled != [harm.LOSS]):
-        return non_finite.explain_gradients(replayer, native)
-    findings = inaccuracy.explain_gradients(replayer, native, reference, is_scaled=is_scaled)
-    if spoiled and not _has_error(findings):
-        # A loss that nothing reads harms nothing while its gradients are right.
-        findings += _as_warnings(non_finite.explain_gradients(replayer, native))
-    return findings
-
-
-def _has_error(findings: list[Finding]) -> bool:
-    return any(finding.severity == "error" for finding in findings)
-
-
-def _as_warnings(findings: list[Finding]) -> list[Finding]:
-    return [dataclasses.replace(finding, severity="warning") for finding in findings]
+@contextlib.contextmanager
+def _true_float32() -> Iterator[None]:
+    """By default a GPU multiplies float32 as TF32, which has only float16's mantissa."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)

@@ -38,7 +38,7 @@ class Finding:
         return format_finding(self)
 
 
-_PARTS = {"symptom": Symptom, "cause": Cause, "remedy": Remedy}
+_PARTS: dict[str, Any] = {"symptom": Symptom, "cause": Cause, "remedy": Remedy}
 
 
 def diagnosis(
@@ -72,23 +72,24 @@ def why_of(finding: Finding) -> str:
 
 def to_fields(finding: Finding) -> dict[str, Any]:
     """What JSON can hold."""
-    return dataclasses.asdict(finding)
+    return {key: v._asdict() if v and key in _PARTS else v for key, v in vars(finding).items()}
 
 
 def from_fields(fields: Mapping[str, Any]) -> Finding:
-    """Takes what any version saved: fields that this one does not know are left out."""
-    parts = {key: _rebuilt(part, fields[key]) for key, part in _PARTS.items() if fields.get(key)}
-    if symptom := parts.pop("symptom", None):
-        harm = next((harm for harm in Harm if harm == symptom.harm), None)
-        parts["symptom"] = harm and dataclasses.replace(symptom, harm=harm)
-    return _rebuilt(Finding, {**fields, **parts})
+    """Takes what any version saved: what this one does not know is left out."""
+    known = {field.name for field in dataclasses.fields(Finding)}
+    return Finding(**{key: _part(key, value) for key, value in fields.items() if key in known})
 
 
-def _rebuilt(cls: Any, fields: Mapping[str, Any]) -> Any:
-    known = {
-        field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields
-    }
-    return cls(**{key: tuple(v) if isinstance(v, list) else v for key, v in known.items()})
+def _part(key: str, saved: Any) -> Any:
+    if key not in _PARTS or not isinstance(saved, Mapping):
+        return None if key in _PARTS else saved
+    known = {name: saved[name] for name in _PARTS[key]._fields if name in saved}
+    if key == "symptom":
+        known["harm"] = next((harm for harm in Harm if harm == known["harm"]), None)
+        if known["harm"] is None:
+            return None
+    return _PARTS[key](**{n: tuple(v) if isinstance(v, list) else v for n, v in known.items()})
 
 
 class Findings(tuple[Finding, ...]):

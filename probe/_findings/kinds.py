@@ -176,6 +176,12 @@ GROUPS = {
             _NON_FINITE,
         ),
         Kind(
+            "loss-scale-floor",
+            _ERROR,
+            "Gradients need a scale under 1, and the scaler will not go there",
+            _NON_FINITE,
+        ),
+        Kind(
             "loss-scale-falling",
             _WARNING,
             "The scale has fallen by a factor of 256, to 256 or below",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from probe._core.text import listing
 
@@ -19,8 +19,7 @@ class Harm(str, enum.Enum):
     GROWTH = "growth"
 
 
-@dataclass(frozen=True)
-class Symptom:
+class Symptom(NamedTuple):
     """`text` opens the finding's message. Its cause must be at work in a step from `earliest` to
     `latest`; None leaves that end open.
     """
@@ -35,8 +34,7 @@ class Symptom:
         return not is_early and (self.latest is None or step <= self.latest)
 
 
-@dataclass(frozen=True)
-class Cause:
+class Cause(NamedTuple):
     """Where a fault arises. Every part may be empty. Printed, it is a finding's `where`."""
 
     input: str = ""
@@ -69,8 +67,7 @@ class Cause:
         return "; ".join(filter(None, [place, self.then]))
 
 
-@dataclass(frozen=True)
-class Remedy:
+class Remedy(NamedTuple):
     """A change that a replay can try. `layers`, `ops` and `variables` go to float32.
 
     `ops` are names in the step's graph. `constant` takes the place of the first of them instead.

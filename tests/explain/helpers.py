@@ -1,6 +1,7 @@
 import tensorflow as tf
 
 from probe._explain import explain
+from probe._findings.kinds import KINDS
 
 
 def errors(findings):
@@ -9,6 +10,7 @@ def errors(findings):
 
 
 def kinds(findings):
+    assert all(finding.severity in KINDS[finding.kind].severities for finding in findings)
     return [finding.kind for finding in findings]
 
 

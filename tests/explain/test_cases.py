@@ -80,7 +80,7 @@ def test_collapsed_scale_is_told_after_its_cause():
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_healthy_model_gets_no_error_early_or_late(architecture, policy):
+def test_healthy_model_gets_no_warning_early_or_late(architecture, policy):
     case = healthy(architecture, policy)
     for findings in (at_first_step(case), at_last_step(case)):
-        assert not errors(findings)
+        assert set(kinds(findings)) <= {"routine-overflow"}

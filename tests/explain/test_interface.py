@@ -1,8 +1,6 @@
 """What `explain` takes, what it leaves alone, and what it says when it cannot replay a step."""
 
 import random
-import re
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -11,7 +9,6 @@ import tensorflow as tf
 
 import probe
 from probe._explain import explain
-from probe._explain.suspects import KINDS
 from tests.cases import FAILURES, healthy
 from tests.cases.case import mlp, mse, regression, seeded
 from tests.explain.helpers import errors, kinds
@@ -232,15 +229,36 @@ def test_model_with_a_callback_attached():
     assert "rescale, op Cast" in found[0].where
 
 
-def test_failure_inside_the_replay_is_a_finding(monkeypatch):
+def test_a_fault_of_probes_own_is_called_so_and_logged(monkeypatch, caplog):
     def refuse(*args):
         raise AttributeError("an internal name has moved")
 
-    monkeypatch.setattr("probe._explain.kernels.run_op", refuse)
+    monkeypatch.setattr("probe._explain.replay.kernels.run_op", refuse)
     case = FAILURES["gradient_underflow"](fixed=True)
+    with pytest.raises(AttributeError, match="has moved"):
+        explain(case.train_step, *case.batches[0])
+    monkeypatch.delenv("PROBE_RAISE")
     (finding,) = explain(case.train_step, *case.batches[0])
-    assert finding.kind == "not-replayed"
+    assert finding.kind == "probe-fault"
     assert "an internal name has moved" in finding.message
+    assert "in refuse" in caplog.text
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_the_replay_is_in_true_float32_and_the_setting_is_restored(was_enabled):
+    config, seen = tf.config.experimental, []
+
+    def look(x):
+        seen.append(config.tensor_float_32_execution_enabled())
+        return x
+
+    config.enable_tensor_float_32_execution(was_enabled)
+    try:
+        explain(lambda x: tf.py_function(look, [x], tf.float32) + 1, tf.ones([]))
+        assert config.tensor_float_32_execution_enabled() == was_enabled
+    finally:
+        config.enable_tensor_float_32_execution(True)
+    assert set(seen) == {False}
 
 
 def test_progress_goes_to_stderr_when_asked(capsys):
@@ -279,14 +297,3 @@ def test_batch_of_the_wrong_shape_is_told():
     (finding,) = explain(case.train_step, x[:, :3], y)
     assert finding.kind == "not-replayed"
     assert "shape" in finding.message
-
-
-def test_every_kind_is_documented():
-    root = Path(__file__).parents[2]
-    manual = (root / "docs" / "explain.md").read_text()
-    code = "".join(path.read_text() for path in (root / "probe" / "_explain").glob("*.py"))
-    literal = re.findall(r'Finding\(\s*[^,]+,\s*"([a-z0-9-]+)",', code)
-    misuse = [f"loss-scale-{kind}" for kind in re.findall(r'^    "([a-z-]+)": \($', code, re.M)]
-    assert len(literal) > 15
-    assert len(misuse) > 5
-    assert [kind for kind in {*literal, *misuse, *KINDS} if f"`{kind}`" not in manual] == []

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from probe._explain import explain_speed, speed
-from probe._explain.capture import capture
-from probe._explain.progress import Progress
-from probe._explain.rebuild import rebuild
-from probe._explain.replay import Replayer
-from probe._explain.step import Step
+from probe._core.progress import Progress
+from probe._explain import explain_speed
+from probe._explain.replay.rebuild import rebuild
+from probe._explain.replay.replayer import Replayer
+from probe._explain.speed import timing
+from probe._explain.trace.capture import capture
+from probe._explain.trace.step import Step
 from tests.cases import QUESTIONS, healthy
 from tests.cases.case import seeded
 from tests.explain.helpers import kinds
@@ -18,7 +19,7 @@ from tests.explain.helpers import kinds
 
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
-    monkeypatch.setattr(speed, "_MAX_ROUNDS", 3)
+    monkeypatch.setattr(timing, "_SECONDS", 0)
 
 
 def by_kind(findings):
@@ -74,7 +75,7 @@ def test_step_that_reads_an_iterator_is_not_timed():
 def test_timed_functions_really_train(policy, jit_compile):
     case = healthy("lstm", policy, steps=1)
     step = tf.function(case.train_step, jit_compile=jit_compile)
-    replayer = Replayer(Step(capture(step, case.batches[0], inline=False)), Progress(False))
+    replayer = Replayer(Step(capture(step, case.batches[0], inline=False)), Progress("", False))
     curves = []
     for in_float32 in (False, True):
         run = rebuild(replayer, in_float32=in_float32, fetch=replayer.step.losses)

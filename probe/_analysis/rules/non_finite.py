@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -32,8 +31,8 @@ def non_finite(survey: Survey) -> Iterator[Finding]:
 def _failure(survey: Survey, failure: Failure) -> Finding:
     run, step = survey.run, survey.step(failure.onset)
     origin = nonfinite_origin(survey, failure.telling)
-    cause = dataclasses.replace(
-        origin.cause if origin else Cause(), replicas=_replicas(survey, failure.telling)
+    cause = (origin.cause if origin else Cause())._replace(
+        replicas=_replicas(survey, failure.telling)
     )
     if failure.reason == "replica":
         message = (

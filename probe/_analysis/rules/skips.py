@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -84,5 +83,5 @@ def _one_replica(survey: Survey) -> Finding | None:
         return None
     message = f"All {len(bad):,} overflows were on replica {lone[0]} only."
     fix = "check that replica's share of the data, and its device."
-    where = dataclasses.replace(_where(survey, bad[0]), replicas=(int(lone[0]),))
+    where = _where(survey, bad[0])._replace(replicas=(int(lone[0]),))
     return diagnosis("warning", "replica-overflow", where, message, fix, step=survey.step(bad[0]))

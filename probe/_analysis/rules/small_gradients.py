@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -174,7 +173,7 @@ def _some_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
     where = names.variables([tensor.name for tensor in dead])
     origin = backward_origin(survey, last, lambda tensor: tensor.zero[last])
     if origin and role_of(origin.tensor.name) is Role.ACTIVATION_GRADIENT:
-        where = dataclasses.replace(origin.cause, then=str(where))
+        where = origin.cause._replace(then=str(where))
     message = (
         f"The gradient of {counted(len(dead), 'variable')} has been exactly zero for the last "
         f"{counted(min(len(t.recent) for t in dead), 'step')} or more, while others have one."

@@ -21,6 +21,27 @@ def is_compiled(function: Any) -> bool:
     return is_tf_function(function) and bool(function._jit_compile)
 
 
+def serving_function(candidate: Any) -> Callable[..., Any] | None:
+    """What runs an object from `tf.saved_model.load`; None for anything else."""
+    if not hasattr(candidate, "signatures") or not hasattr(candidate, "graph_debug_info"):
+        return None
+    if callable(candidate) or hasattr(candidate, "serve"):
+        return getattr(candidate, "serve", candidate)
+    if "serving_default" not in candidate.signatures:
+        raise ValueError(
+            "This SavedModel has no default signature. Pass the function to explain, such as "
+            f"loaded.signatures[name]; it has {list(candidate.signatures)}"
+        )
+    signature = candidate.signatures["serving_default"]
+    names = list(signature.structured_input_signature[1])
+
+    def serve(*inputs: Any) -> Any:
+        is_named = len(inputs) == 1 and isinstance(inputs[0], dict)
+        return signature(**(inputs[0] if is_named else dict(zip(names, inputs, strict=True))))
+
+    return serve
+
+
 def conform(function: Any, args: Sequence[Any]) -> tuple[Any, ...]:
     """Convert arguments to the dtypes of a `tf.function`'s input signature, if it has one."""
     signature = (function.input_signature if is_tf_function(function) else None) or ()

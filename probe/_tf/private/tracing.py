@@ -1,14 +1,13 @@
 """Taking notes while a step is traced.
 
 A graph forgets what `explain` needs most: the literals before rounding, the layer that made an
-op, and the forward op behind a backward one. `Recorder` notes these while the step is traced.
+op, and the forward op behind a backward one. `NoteTaker` notes these while the step is traced.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from tensorflow.python.eager import execute, record
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.framework import ops
 
+from probe._tf.patching import Patches
 from probe._tf.private.functions import conform, is_compiled, python_body
 from probe._tf.private.graphs import NAME_SCOPE, current_graph, unconverted
 from probe._tf.private.keras_parts import (
@@ -30,10 +30,6 @@ from probe._tf.private.keras_parts import (
 )
 from probe._tf.private.variables import handles_of
 
-_ABSENT = object()
-# Hooks are process-wide, so two traces at once would restore each other's.
-_HOOKS_LOCK = threading.RLock()
-
 
 @dataclass(frozen=True)
 class Origin:
@@ -42,6 +38,7 @@ class Origin:
     layers: tuple[str, ...] = ()
     optimizer: str = ""
     scales_loss: bool = False
+    unscales: bool = False  # Keras 2 only: Keras 3 does it inside the optimizer
     compiled: bool = False
     backward: bool = False
     forward: Any = None  # the op that this one differentiates
@@ -66,7 +63,7 @@ class LayerCall:
 
 @dataclass
 class Notes:
-    """What a `Recorder` saw."""
+    """What a `NoteTaker` saw."""
 
     origins: dict[Any, Origin] = field(default_factory=dict)
     literals: dict[Any, np.ndarray] = field(default_factory=dict)
@@ -87,7 +84,7 @@ class _Current(threading.local):
     origin = Origin()
 
 
-class Recorder:
+class NoteTaker:
     """Takes notes on the ops added to the default graph, and to the graphs nested in it.
 
     With `inline`, nested `tf.function`s are traced afresh: their cached graphs have no notes.
@@ -98,11 +95,11 @@ class Recorder:
         self._graph = tf.compat.v1.get_default_graph()
         self._inline = inline
         self._current = _Current()
-        self._undo = contextlib.ExitStack()
+        self._patches = Patches()
 
-    def __enter__(self) -> Recorder:
-        with contextlib.ExitStack() as self._undo:
-            self._undo.enter_context(_HOOKS_LOCK)
+    def __enter__(self) -> NoteTaker:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self._patches)
             self._hook(ops.Graph, "_create_op_internal", self._create_op)
             self._hook(ops, "_create_graph_constant", self._create_constant)
             self._hook(execute, "record_gradient", self._record_gradient)
@@ -113,11 +110,11 @@ class Recorder:
                 self._hook(polymorphic_function.Function, "__call__", self._call_function)
             for keras in loaded_packages():
                 self._hook_keras(keras)
-            self._undo = self._undo.pop_all()
+            on_failure.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._undo.close()
+        self._patches.remove_all()
 
     @contextlib.contextmanager
     def within(self, **changes: Any) -> Iterator[None]:
@@ -136,24 +133,15 @@ class Recorder:
 
     def _hook(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         """Route `owner.name` through `handler(original, ...)`, if this version has the name."""
-        found = getattr(owner, name, None)
-        if found is None:
-            return
-        original: Any = found.fget if isinstance(found, property) else found
 
         @unconverted
-        @functools.wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
+        def intercept(original: Any, *args: Any, **kwargs: Any) -> Any:
             if self._is_tracing_step():
                 return handler(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        own = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, found.getter(hooked) if isinstance(found, property) else hooked)
-        if own is _ABSENT:
-            self._undo.callback(delattr, owner, name)
-        else:
-            self._undo.callback(setattr, owner, name, own)
+        if hasattr(owner, name):
+            self._patches.add(owner, name, intercept)
 
     def _hook_keras(self, keras: Any) -> None:
         self._hook(keras.layers.Layer, "__call__", self._call_layer)
@@ -166,6 +154,7 @@ class Recorder:
             "_tf_apply": self._call_optimizer,
             "scale_loss": self._scale_loss,
             "get_scaled_loss": self._scale_loss,
+            "get_unscaled_gradients": self._unscale,
             update: self._update if is_keras_3 else self._update_pairs,
         }
         for owner, name in optimizer_methods(keras, *handlers):
@@ -270,6 +259,10 @@ class Recorder:
         self.notes.optimizers[id(optimizer)] = optimizer
         with self.within(scales_loss=True):
             return original(optimizer, *args, **kwargs)
+
+    def _unscale(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.within(unscales=True):
+            return original(*args, **kwargs)
 
     def _update(self, original: Any, optimizer: Any, gradients: Any, variables: Any) -> Any:
         self.notes.applied += zip(gradients, variables, strict=False)

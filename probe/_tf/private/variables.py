@@ -39,3 +39,9 @@ def scratch_variable(value: Any) -> Any:
     (handle,) = run_op("VarHandleOp", 1, [], attrs)
     run_op("AssignVariableOp", 0, [handle, value], ("dtype", value.dtype))
     return handle
+
+
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    """A method in Keras 2's legacy optimizers, and a list in all others."""
+    slots = optimizer.variables
+    return slots if isinstance(slots, list) else slots()

@@ -10,10 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._explain.location import where
-from probe._explain.program import HALVES, Node, source
-from probe._explain.step import Step
-from probe._findings.finding import Finding, Severity
+from probe._core.text import listing
+from probe._explain.trace.location import locate
+from probe._explain.trace.program import HALVES, Node, source
+from probe._explain.trace.step import Step
+from probe._findings.finding import Finding, Severity, diagnosis
+from probe._findings.parts import Cause
 
 ALIGNMENT = 8
 _FIRST_CAPABILITY = {"float16": (7, 0), "bfloat16": (8, 0)}
@@ -32,10 +34,10 @@ def device_obstacles(format_name: str) -> Iterator[Finding]:
         details = tf.config.experimental.get_device_details(gpus[0])
         capability, needed = details.get("compute_capability"), _FIRST_CAPABILITY[format_name]
         if capability and tuple(capability) < needed:
-            yield Finding(
+            yield diagnosis(
                 "warning",
                 "slow-device",
-                details.get("device_name", gpus[0].name),
+                Cause(stage=details.get("device_name", gpus[0].name)),
                 f"This GPU has compute capability {capability[0]}.{capability[1]}; Tensor Cores "
                 f"for {format_name} need {needed[0]}.{needed[1]}.",
                 "use float32 here"
@@ -52,7 +54,9 @@ def device_obstacles(format_name: str) -> Iterator[Finding]:
             f" This CPU has no {format_name} arithmetic: each op converts to float32 and back."
         )
     fix = "use float32 here. If you have a GPU, check tf.config.list_physical_devices('GPU')."
-    yield Finding("warning" if is_emulated else "note", "slow-device", "CPU", message, fix)
+    yield diagnosis(
+        "warning" if is_emulated else "note", "slow-device", Cause(stage="CPU"), message, fix
+    )
 
 
 def graph_obstacles(step: Step, severity: Severity) -> Iterator[Finding]:
@@ -63,20 +67,20 @@ def graph_obstacles(step: Step, severity: Severity) -> Iterator[Finding]:
         listed = {
             f"{_label(n)} ({', '.join(map(str, sizes))})": 0 for n, sizes in unaligned.items()
         }
-        yield Finding(
+        yield diagnosis(
             severity,
             "unaligned-sizes",
-            where(step, next(iter(unaligned))),
+            locate(step, next(iter(unaligned))),
             f"Sizes that are not multiples of {ALIGNMENT} are padded or kept off Tensor Cores: "
             f"{_listing(list(listed))}.",
             f"make units, channels, the vocabulary and the batch multiples of {ALIGNMENT}.",
         )
     wide = [node for node in heavy if not node.half]
     if wide:
-        yield Finding(
+        yield diagnosis(
             severity,
             "float32-products",
-            where(step, wide[0]),
+            locate(step, wide[0]),
             f"These multiply in float32: {_listing(list(dict.fromkeys(map(_label, wide))))}.",
             "set the dtype policy before building these layers, and drop their dtype argument.",
         )
@@ -97,10 +101,10 @@ def _casts(step: Step, forward: list[Node], severity: Severity) -> Iterator[Find
     if sizes:
         ranked = [node for node, _ in sizes.most_common()]
         down = sum(node.outputs[0].dtype in HALVES for node in sizes)
-        yield Finding(
+        yield diagnosis(
             "note" if step.trace.compiled else severity,
             "casts",
-            where(step, ranked[0]),
+            locate(step, ranked[0]),
             f"Activations are cast between formats ({len(sizes) - down} up, {down} down), "
             f"{sum(sizes.values()):,} values in all, and again on the way back. Largest first: "
             f"{_listing(list(dict.fromkeys(map(_label, ranked))))}.",
@@ -125,5 +129,4 @@ def _label(node: Node) -> str:
 
 
 def _listing(items: list[str]) -> str:
-    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-    return "; ".join(items[:_SHOWN]) + more
+    return listing(items, _SHOWN, "; ")

@@ -6,12 +6,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from probe._explain.kernels import to_numpy
-from probe._explain.location import where
-from probe._explain.program import HALVES, Node, Value, constant_of, downstream, source, upstream
-from probe._explain.replay import Outcome
-from probe._explain.step import Step
-from probe._findings.finding import Finding
+from probe._core.text import listing
+from probe._explain.examination import Examination
+from probe._explain.replay.kernels import to_numpy
+from probe._explain.replay.replayer import Result
+from probe._explain.trace.location import locate
+from probe._explain.trace.program import (
+    HALVES,
+    Node,
+    Value,
+    constant_of,
+    downstream,
+    source,
+    upstream,
+)
+from probe._explain.trace.step import Step
+from probe._findings.finding import Finding, diagnosis
+from probe._findings.parts import Cause, Harm, Symptom
 
 _ELEMENTWISE = {"Sub", "AddV2", "Add", "Mul", "RealDiv", "SquaredDifference", "DivNoNan"}
 _NEW_AXIS = {"ExpandDims", "StridedSlice", "Reshape"}
@@ -28,8 +39,9 @@ _STEPWISE = {"Round", "Floor", "Ceil", "Sign", "Rint", "StopGradient"}
 _NAMES_SHOWN = 6
 
 
-def find_mistakes(step: Step, native: Outcome, *, is_failing: bool) -> list[Finding]:
-    """`native` must have watched the model's outputs."""
+def mistakes(exam: Examination) -> list[Finding]:
+    step, native = exam.step, exam.as_written
+    is_failing = bool(exam.stand_ins or exam.spoiled or exam.ruined)
     in_loss = step.behind_loss - upstream(step.model_outputs)
     loss_nodes = sorted({value.node for value in in_loss}, key=lambda node: node.order)
     return [
@@ -59,10 +71,10 @@ def _broadcasts(step: Step, loss_nodes: list[Node]) -> Iterator[Finding]:
             is_alike and (source(column).node.type in _NEW_AXIS or _is_reduced(row, column))
         ):
             continue
-        yield Finding(
+        yield diagnosis(
             "error",
             "broadcast",
-            where(step, node),
+            locate(step, node),
             f"{node.type} broadcasts shape {shape} against {(*shape, 1)}, giving "
             f"{tuple(node.outputs[0].shape)}: every sample is paired with every other. Precision "
             "is not the cause. Keras matches the ranks for its losses, so fit does not show this.",
@@ -75,7 +87,7 @@ def _is_reduced(*values: Value) -> bool:
     return all(source(value, _RESHAPES).node.type == "Sum" for value in values)
 
 
-def _logits_as_probabilities(step: Step, native: Outcome, in_loss: set[Value]) -> Iterator[Finding]:
+def _logits_as_probabilities(step: Step, native: Result, in_loss: set[Value]) -> Iterator[Finding]:
     for output in step.model_outputs:
         tensor = native.get(output)
         values = np.zeros(1) if tensor is None else to_numpy(tensor)
@@ -92,10 +104,10 @@ def _logits_as_probabilities(step: Step, native: Outcome, in_loss: set[Value]) -
             v.node for v in downstream(clamped, keeps_meaning) & in_loss if v.node.type == "Log"
         ]
         if logs:
-            yield Finding(
+            yield diagnosis(
                 "error",
                 "logits-as-probabilities",
-                where(step, min(logs, key=lambda node: node.order)),
+                locate(step, min(logs, key=lambda node: node.order)),
                 f"The loss expects probabilities, but is given logits, from {low:.3g} to "
                 f"{high:.3g}. It clips them and takes their log, whose gradient is huge near zero. "
                 "Loss scaling and float32 only hide this.",
@@ -117,10 +129,10 @@ def _summed_losses(step: Step, is_failing: bool) -> Iterator[Finding]:
         count = objective.target.shape.num_elements() or 1
         is_averaged = any(factor.divides for factor in objective.factors)
         if count > 1 and not objective.is_seeded and not is_averaged:
-            yield Finding(
+            yield diagnosis(
                 "error" if is_failing else "warning",
                 "summed-loss",
-                where(step, objective.loss.node),
+                locate(step, objective.loss.node),
                 f"The loss has shape {tuple(objective.target.shape)}, so the tape sums it over "
                 f"{count:,} samples: gradients are {count:,} times those of the mean, and overflow "
                 "that much sooner.",
@@ -140,22 +152,29 @@ def _missing_gradients(step: Step) -> Iterator[Finding]:
                 cut = min(cuts, key=lambda node: node.order, default=None)
                 by_cut.setdefault(cut, {})[gradient.variable.name] = None
     for cut, names in by_cut.items():
-        listed = ", ".join(list(names)[:_NAMES_SHOWN])
-        listed += f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        listed, symptom = listing(list(names), _NAMES_SHOWN), Symptom(Harm.NO_GRADIENT)
         message = f"There is no gradient for {listed}. Precision is not the cause:"
         if cut is None:
             message += " the loss does not use them, or was computed outside the tape."
             fix = "compute all of the loss inside the tape, or stop training these variables."
-            yield Finding("warning", "no-gradient", f"variable {listed}", message, fix)
+            yield diagnosis(
+                "warning",
+                "no-gradient",
+                Cause(variables=tuple(names)),
+                message,
+                fix,
+                symptom=symptom,
+            )
             continue
         what = f"the cast to {cut.outputs[0].dtype.name}" if cut.type == "Cast" else cut.type
-        yield Finding(
+        yield diagnosis(
             "warning" if cut.type == "StopGradient" else "error",
             "gradient-cut",
-            f"{where(step, cut)}; variable {listed}",
+            locate(step, cut)._replace(then=str(Cause(variables=tuple(names)))),
             f"{message} {what} lets none through.",
             "stay in floating point, or pass the gradient around the op with "
             "x + tf.stop_gradient(f(x) - x).",
+            symptom=symptom,
         )
 
 
@@ -171,19 +190,19 @@ def _softmax_outputs(step: Step, loss_nodes: list[Node]) -> Iterator[Finding]:
         if output.node.type != "Softmax":
             continue
         if output in logits:
-            yield Finding(
+            yield diagnosis(
                 "warning",
                 "softmax-twice",
-                where(step, output.node),
+                locate(step, output.node),
                 "The model ends in a softmax, and the loss applies another, which flattens the "
                 "gradients. Precision is not the cause.",
                 "drop the model's softmax, or pass from_logits=False.",
             )
         if output.dtype in HALVES:
-            yield Finding(
+            yield diagnosis(
                 "warning",
                 "half-softmax",
-                where(step, output.node),
+                locate(step, output.node),
                 f"The model's final softmax runs in {output.dtype.name}, where probabilities near "
                 "0 and 1 are rounded off before the loss sees them.",
                 'give the last layer dtype="float32", or output logits and pass from_logits=True.',
@@ -199,10 +218,10 @@ def _losses_left_out(step: Step) -> Iterator[Finding]:
     for name, tensors in step.trace.offered_losses:
         losses = step.program.values(tensors)
         if any(value in step.learned for value in losses) and not behind.intersection(losses):
-            yield Finding(
+            yield diagnosis(
                 "warning",
                 "losses-left-out",
-                f"layer {name}",
+                Cause(layer=name),
                 f"{name}.losses has {len(tensors)} from regularizers or add_loss, and the step's "
                 "loss leaves them out. fit adds them.",
                 "add sum(model.losses) to the loss, inside the tape.",

@@ -13,7 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._explain.kernels import (
+from probe._core.progress import Progress
+from probe._explain.replay.kernels import (
     PYTHON_CALLS,
     VARIABLE_READERS,
     Kernels,
@@ -21,9 +22,8 @@ from probe._explain.kernels import (
     is_random,
     without_zeros,
 )
-from probe._explain.program import CALLS, CONDS, HALVES, LOOPS, Body, Node, Value
-from probe._explain.progress import Progress
-from probe._explain.step import Step, Variable
+from probe._explain.trace.program import CALLS, CONDS, HALVES, LOOPS, Body, Node, Value
+from probe._explain.trace.step import Step, Variable
 
 # A loop that waits for convergence may never end in another precision.
 MAX_ITERATIONS = 100_000
@@ -57,7 +57,7 @@ Observer = Callable[[Event], None]
 
 
 @dataclass
-class Outcome:
+class Result:
     """The watched values, and the variables that were written, each with its last writer."""
 
     values: dict[Value, Any] = field(default_factory=dict)
@@ -101,10 +101,10 @@ class Replayer:
         observer: Observer | None = None,
         watch: Collection[Value] = (),
         update: bool = True,
-    ) -> Outcome:
+    ) -> Result:
         """Replay with the `native` ops as written. Without `update`, stop once the losses,
         the gradients and `watch` are known."""
-        self.progress.begin(purpose)
+        self.progress.stage(purpose)
         return _Replay(self, frozenset(native), others, observer, watch, update).run()
 
 
@@ -124,13 +124,13 @@ class _Replay:
     ) -> None:
         step = replayer.step
         self.replayer, self.native, self.others, self.observer = replayer, native, others, observer
-        self.outcome = Outcome()
+        self.outcome = Result()
         self.watched = {*watch, *step.losses, *(v for g in step.gradients for v in g.parts)}
         self.watched |= {f.value for objective in step.objectives for f in objective.factors}
         self.last = max((v.node.order for v in self.watched), default=0) if not update else math.inf
         self.draw_counts: collections.Counter[Node] = collections.Counter()
 
-    def run(self) -> Outcome:
+    def run(self) -> Result:
         step = self.replayer.step
         inputs = step.inputs | {variable.parameter: variable for variable in step.variables}
         with contextlib.suppress(_Finished):
@@ -175,7 +175,6 @@ class _Replay:
             return [missing] * count
 
     def _run_kernel(self, node: Node, arguments: list[Any]) -> list[Any]:
-        self.replayer.progress.tick()
         inputs, dtypes, variables = [], [], []
         for value, argument in zip(node.inputs, arguments, strict=True):
             if isinstance(argument, Variable):

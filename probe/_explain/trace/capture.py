@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -22,22 +23,36 @@ class Trace:
     function: Any = None
     arguments: list[Any] = field(default_factory=list)
     compiled: bool = False
+    is_inference: bool = False
     notes: tracing.Notes = field(default_factory=tracing.Notes)
     returned: list[Any] = field(default_factory=list)
     offered_losses: list[tuple[str, list[Any]]] = field(default_factory=list)  # by model name
     error: Exception | None = None
 
 
-def capture(step: Any, batch: Sequence[Any], *, inline: bool = True) -> Trace:
-    """Trace a function, a `tf.function` or a compiled Keras model's own step on `batch`."""
+def capture(
+    step: Any, batch: Sequence[Any], *, training: bool | None = True, inline: bool = True
+) -> Trace:
+    """Trace a function, a `tf.function`, a Keras model or a loaded SavedModel on `batch`.
+
+    Where `training` is None, a model trains if the batch is enough for that.
+    """
     if not tf.executing_eagerly():
         raise RuntimeError("A step cannot be explained inside a tf.function; call this outside it.")
     if keras_parts.is_keras_model(step):
-        body, data = _model_step(step, batch)
-        return _trace(body, data, bool(step.jit_compile), inline, tf.convert_to_tensor)
+        return _capture_model(step, batch, training, inline)
+    if saved := functions.serving_function(step):
+        step, training = saved, False
+        batch = tf.nest.map_structure(_as_fit_would, list(batch))
+    trace = _capture_function(step, batch, inline)
+    trace.is_inference = training is False
+    return trace
+
+
+def _capture_function(step: Any, batch: Sequence[Any], inline: bool) -> Trace:
     if not callable(step):
         raise TypeError(
-            "step must be a function, a tf.function or a compiled Keras model, "
+            "step must be a function, a tf.function, a Keras model or a loaded SavedModel, "
             f"not {type(step).__name__}"
         )
     body, compiled = functions.python_body(step), functions.is_compiled(step)
@@ -51,32 +66,59 @@ def capture(step: Any, batch: Sequence[Any], *, inline: bool = True) -> Trace:
     return trace
 
 
-def _model_step(model: Any, batch: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
-    if getattr(model, "optimizer", None) is None:
-        raise ValueError(
-            f"Model {model.name!r} has no optimizer. Call model.compile(optimizer, loss) first, "
-            "or pass your own training step."
-        )
+def _capture_model(model: Any, batch: Sequence[Any], training: bool | None, inline: bool) -> Trace:
     if not 1 <= len(batch) <= 3:
         raise TypeError(
             f"A model takes one batch, as x, y and optionally sample_weight; got {len(batch)} items"
         )
-
-    def as_fit_would(leaf: Any) -> Any:
-        if isinstance(leaf, tf.data.Dataset):
-            raise TypeError("Pass one batch, not a dataset: explain(model, *next(iter(dataset)))")
-        if not tf.is_tensor(leaf) and hasattr(leaf, "__array__"):
-            array = np.asarray(leaf)
-            return array.astype(tf.keras.backend.floatx()) if array.dtype == np.float64 else array
-        return leaf
-
-    def step(*data: Any) -> Any:
-        packed = data if len(data) > 1 else data[0]
-        return model.distribute_strategy.run(
-            functions.python_body(model.train_step), args=(packed,)
+    data = tf.nest.map_structure(_as_fit_would, list(batch))
+    is_compiled = getattr(model, "optimizer", None) is not None
+    has_targets = len(batch) > 1 and batch[1] is not None
+    if not is_compiled and (training or has_targets):
+        raise ValueError(
+            f"Model {model.name!r} has no optimizer. Call model.compile(optimizer, loss) first, "
+            "or pass your own training step."
         )
 
-    return step, tf.nest.map_structure(as_fit_would, list(batch))
+    def traced(method: Callable[..., Any]) -> Trace:
+        def step(*items: Any) -> Any:
+            packed = items if len(items) > 1 else items[0]
+            return model.distribute_strategy.run(functions.python_body(method), args=(packed,))
+
+        return _trace(
+            step, data, is_compiled and bool(model.jit_compile), inline, tf.convert_to_tensor
+        )
+
+    if training or (training is None and has_targets):
+        return traced(model.train_step)
+    # A model may learn with no targets, from add_loss or by a train_step of its own.
+    needs_no_targets = is_compiled and not (model.loss and keras_parts.has_stock_train_step(model))
+    if training is None and needs_no_targets and not (trace := traced(model.train_step)).error:
+        return trace
+    trace = traced(functools.partial(_evaluate if has_targets else _predict, model))
+    trace.is_inference = True
+    return trace
+
+
+def _predict(model: Any, data: Any) -> Any:
+    return model.predict_step(data)
+
+
+def _evaluate(model: Any, data: Any) -> Any:
+    """The loss alone, where `test_step` would give metrics that other batches have gone into."""
+    if type(model).test_step.__module__.partition(".")[0] not in keras_parts.PACKAGES:
+        return model.test_step(data)
+    x, y, *weights = data
+    return model.compute_loss(x, y, _predict(model, (x,)), *weights)
+
+
+def _as_fit_would(leaf: Any) -> Any:
+    if isinstance(leaf, tf.data.Dataset):
+        raise TypeError("Pass one batch, not a dataset: explain(model, *next(iter(dataset)))")
+    if not tf.is_tensor(leaf) and hasattr(leaf, "__array__"):
+        array = np.asarray(leaf)
+        return array.astype(tf.keras.backend.floatx()) if array.dtype == np.float64 else array
+    return leaf
 
 
 def _trace(
@@ -95,8 +137,8 @@ def _trace(
     def traced_step(*placeholders: Any) -> None:
         symbolic = dict(zip(positions, placeholders, strict=True))
         arguments = [symbolic.get(i, leaf) for i, leaf in enumerate(leaves)]
-        with tracing.Recorder(inline=inline) as recorder, recorder.within(compiled=compiled):
-            trace.notes, trace.error = recorder.notes, None
+        with tracing.NoteTaker(inline=inline) as taker, taker.within(compiled=compiled):
+            trace.notes, trace.error = taker.notes, None
             try:
                 result = body(*tf.nest.pack_sequence_as(list(batch), arguments))
                 trace.returned = [t for t in tf.nest.flatten(result) if tf.is_symbolic_tensor(t)]

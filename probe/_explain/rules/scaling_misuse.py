@@ -7,15 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probe._explain import harm
-from probe._explain.loss_scale import SMALLEST_HAND_SCALE, place, scale_factors
-from probe._explain.program import Value, downstream, upstream
-from probe._explain.replay import Outcome, Replayer
-from probe._explain.step import Gradient, Objective, Step
-from probe._findings.finding import Finding, Severity
+from probe._analysis.thresholds import SMALLEST_HAND_SCALE
+from probe._explain.examination import Examination
+from probe._explain.replay import measures
+from probe._explain.replay.replayer import Replayer, Result
+from probe._explain.rules.loss_scale import place
+from probe._explain.search.scales import scale_factors
+from probe._explain.trace.program import Value, downstream, upstream
+from probe._explain.trace.step import Gradient, Objective, Step
+from probe._findings.finding import Finding, Severity, diagnosis
 from probe._tf.private.keras_parts import Scaler
 
 _CLIPPING = {"Minimum", "Maximum", "ClipByValue", "L2Loss", "Sqrt", "Rsqrt", "EuclideanNorm"}
+_COPIES = {"Identity", "IdentityN", "Placeholder"}
 _PROBE_RATIO = 4.0
 _FAR_OFF = 10.0
 _WORDING = {
@@ -61,16 +65,38 @@ class _Route:
     clips_first: bool
 
 
-def check_scaling(replayer: Replayer, reference: Outcome) -> list[Finding]:
-    """`reference` is in float32, where no scale overflows and a power of two changes nothing."""
-    step = replayer.step
+def misused_scale(exam: Examination) -> list[Finding]:
+    step, replayer = exam.step, exam.restarted
+    if all(_is_by_the_book(step, objective) for objective in step.objectives):
+        return []
+    # In float32 no scale overflows, and a power of two changes nothing.
+    reference = replayer.run("checking the loss scaling", watch=step.applied_values, update=False)
     findings = [_vary_scale(replayer, reference, scaler) for scaler in step.scalers]
     if not any(findings):
         findings = [_compare_factors(step, reference, objective) for objective in step.objectives]
     return list(dict.fromkeys(filter(None, findings)))
 
 
-def _vary_scale(replayer: Replayer, reference: Outcome, scaler: Scaler) -> Finding | None:
+def _is_by_the_book(step: Step, objective: Objective) -> bool:
+    """Keras alone scales this loss, once, and unscales its gradients. That needs no replay."""
+    scaled = [factor.node for factor in objective.factors]
+    behind = {value.node for value in upstream([objective.target])}
+    products = [node for node in behind if node.origin.scales_loss and node.type == "Mul"]
+    if (
+        scaled != products
+        or len(scaled) != len(step.scalers)
+        or len(step.trace.notes.optimizers) > 1
+    ):
+        return False
+    taped = {gradient.values for gradient in objective.gradients if gradient.values}
+    applied = upstream(g.values for g in step.applied if g.values)
+    between = {value.node for value in downstream(taped) & applied - taped}
+    outside = [n for n in between if not n.origin.optimizer and n.type not in _COPIES]
+    expected = len(taped) * sum(not scaler.unscales_itself for scaler in step.scalers)
+    return len(outside) == expected and all(node.origin.unscales for node in outside)
+
+
+def _vary_scale(replayer: Replayer, reference: Result, scaler: Scaler) -> Finding | None:
     step = replayer.step
     variable = step.variable(scaler.variable)
     if variable is None or not step.objectives:
@@ -111,7 +137,7 @@ def _vary_scale(replayer: Replayer, reference: Outcome, scaler: Scaler) -> Findi
     return None
 
 
-def _compare_factors(step: Step, reference: Outcome, objective: Objective) -> Finding | None:
+def _compare_factors(step: Step, reference: Result, objective: Objective) -> Finding | None:
     route = _route(step, objective)
     taped, applied = _flat(route.taped, reference), _flat(route.applied, reference)
     if objective.is_seeded or not route.is_direct or taped is None or applied is None:
@@ -121,10 +147,14 @@ def _compare_factors(step: Step, reference: Outcome, objective: Objective) -> Fi
     keras_products = {n for n in behind if n.origin.scales_loss and n.type == "Mul"}
     if keras_products - {factor.node for factor in sizes}:
         return None  # Keras scaled something deeper inside the loss.
-    scale, unscaling = math.prod(sizes.values()), harm.norm([applied]) / harm.norm([taped])
+    scale, unscaling = math.prod(sizes.values()), measures.norm([applied]) / measures.norm([taped])
     net = scale * unscaling
     is_certain = objective.is_returned or bool(step.scalers)
-    cosine = float(np.dot(taped.astype(float), applied)) / harm.norm([taped]) / harm.norm([applied])
+    cosine = (
+        float(np.dot(taped.astype(float), applied))
+        / measures.norm([taped])
+        / measures.norm([applied])
+    )
     is_multiple = cosine > 0.999 and not route.clips_first and not _clips(route)
     if sizes and net > _FAR_OFF:
         kind = "doubled" if len(sizes) > 1 and unscaling < 1 / _FAR_OFF else "not-unscaled"
@@ -179,20 +209,20 @@ def _clips(route: _Route) -> bool:
     return any(value.node.type in _CLIPPING for value in between - starts)
 
 
-def _flat(gradients: list[Gradient], outcome: Outcome) -> np.ndarray | None:
+def _flat(gradients: list[Gradient], outcome: Result) -> np.ndarray | None:
     """The gradients as one vector, if all were computed and it has a direction."""
-    arrays = [harm.dense(outcome, gradient) for gradient in gradients]
+    arrays = [measures.dense(outcome, gradient) for gradient in gradients]
     known = [array.ravel() for array in arrays if array is not None]
-    is_usable = len(known) == len(arrays) and 0 < harm.norm(known) < math.inf
+    is_usable = len(known) == len(arrays) and 0 < measures.norm(known) < math.inf
     return np.concatenate(known) if is_usable else None
 
 
-def _growth(gradients: list[Gradient], varied: Outcome, reference: Outcome) -> float | None:
+def _growth(gradients: list[Gradient], varied: Result, reference: Result) -> float | None:
     """The power of the loss scale that the gradients are proportional to."""
     after, before = _flat(gradients, varied), _flat(gradients, reference)
     if after is None or before is None:
         return None
-    return math.log(harm.norm([after]) / harm.norm([before]), _PROBE_RATIO)
+    return math.log(measures.norm([after]) / measures.norm([before]), _PROBE_RATIO)
 
 
 def _times(ratio: float) -> str:
@@ -203,6 +233,6 @@ def _finding(
     step: Step, objective: Objective, kind: str, effect: str, severity: Severity = "error"
 ) -> Finding:
     message, fix = _WORDING[kind]
-    return Finding(
+    return diagnosis(
         severity, f"loss-scale-{kind}", place(step, objective), f"{message} {effect}".strip(), fix
     )

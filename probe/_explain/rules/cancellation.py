@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from probe._explain import harm
-from probe._explain.blame import find_culprits
-from probe._explain.harm import HARMFUL, Measures, Quantity
-from probe._explain.kernels import cast, to_numpy
-from probe._explain.location import op_name, where
-from probe._explain.program import Node, Value, upstream
-from probe._explain.replay import Event, Replayer
-from probe._findings.finding import Finding, Severity
+from probe._analysis.thresholds import HARMFUL, MAGNIFIED
+from probe._explain.replay import measures
+from probe._explain.replay.kernels import cast, to_numpy
+from probe._explain.replay.measures import Measures, Quantity
+from probe._explain.replay.replayer import Event, Replayer
+from probe._explain.search.blame import find_culprits
+from probe._explain.trace.location import locate, op_name
+from probe._explain.trace.program import Node, Value, upstream
+from probe._findings.finding import Finding, Severity, diagnosis, sentences
 
 _DIFFERENCES = {"Sub", "Add", "AddV2", "AddN", "BiasAdd", "SquaredDifference"}
 _MAGNIFIERS = {"Sin", "Cos", "Tan", "Log", "Log1p", "Acos", "FloorMod", "Exp", "Pow", "Softmax"}
 _MAGNIFIERS |= {"FusedBatchNormV3", "MatMul", "BatchMatMulV2", "Einsum", "Sum", *_DIFFERENCES}
-_GAIN = 8.0
 _SAMPLE_SIZE = 2048
 _MAX_TRIED = 4
 
@@ -47,17 +47,18 @@ def _sample(array: np.ndarray) -> np.ndarray:
 
 
 def explain_cancellation(
-    replayer: Replayer, exact: Measures, harmed: dict[Quantity, float], opening: str
+    replayer: Replayer, measured: Measures, exact: Measures, harmed: dict[Quantity, float]
 ) -> list[Finding]:
     step = replayer.step
+    symptom, opening = measures.describe_error(measured, exact, harmed)
     native, reference = _Sampler(step.behind_loss), _Sampler(step.behind_loss)
     replayer.run("looking for cancellation", step.halves, observer=native, update=False)
     replayer.run("looking for cancellation", observer=reference, update=False)
     jumps = []
     for node, samples in native.samples.items():
         pairs = zip(samples, reference.samples.get(node, []), strict=False)
-        after, *inputs = [harm.relative_error([a], [b]) for a, b in pairs] or [0.0]
-        if HARMFUL < after < math.inf and inputs and after > _GAIN * max(inputs):
+        after, *inputs = [measures.relative_error([a], [b]) for a, b in pairs] or [0.0]
+        if HARMFUL < after < math.inf and inputs and after > MAGNIFIED * max(inputs):
             jumps.append((node, max(inputs), after))
 
     for node, before, after in jumps[:_MAX_TRIED]:
@@ -68,16 +69,26 @@ def explain_cancellation(
             severity = "note"
             opening = "The model fits its targets about as well as its format allows. " + opening
         origin = _first_rounding(replayer, node, reference.samples[node][0])
-        message = (
-            f"{opening} {op_name(step, node)} magnifies rounding: its inputs are "
-            f"{harm.percent(before)} off, and its result {harm.percent(after)}."
+        message = sentences(
+            opening,
+            f"{op_name(step, node)} magnifies rounding: its inputs are "
+            f"{measures.percent(before)} off, and its result {measures.percent(after)}.",
         )
-        place = where(step, node)
+        place = locate(step, node)
         if origin and origin is not node:
             message += f" The bits are first lost when {origin.type} rounds to {origin.half.name}."
-            place = f"{where(step, origin)}; then {place}"
+            place = locate(step, origin)._replace(then=f"then {place}")
         fix = "keep the values in float32 between those ops, or centre them near zero first."
-        return [Finding(severity, "cancellation", place, message, fix)]
+        return [
+            diagnosis(
+                severity,
+                "cancellation",
+                place,
+                message,
+                fix,
+                symptom=symptom if severity == "error" else None,
+            )
+        ]
     return []
 
 
@@ -96,7 +107,7 @@ def _harms_alone(replayer: Replayer, node: Node, exact: Measures, harmed: Collec
 
     replayer.run("testing a cancellation", step.halves, observer=keep, update=False)
     outcome = replayer.run("testing a cancellation", observer=substitute, update=False)
-    errors = harm.errors(harm.measure(step, outcome), exact)
+    errors = measures.errors(measures.measure(step, outcome), exact)
     return any(errors.get(name, 0) > HARMFUL for name in harmed)
 
 
@@ -125,7 +136,7 @@ def _first_rounding(replayer: Replayer, node: Node, exact: np.ndarray) -> Node |
     def spoils_result(nodes: Collection[Node]) -> bool:
         sampler = _Sampler({node.outputs[0]})
         replayer.run("narrowing down the cause", nodes, observer=sampler, update=False)
-        return harm.relative_error(sampler.samples.get(node, [])[:1], [exact]) > HARMFUL
+        return measures.relative_error(sampler.samples.get(node, [])[:1], [exact]) > HARMFUL
 
     candidates = {value.node for value in upstream(node.outputs)} & step.halves
     return next(iter(find_culprits(candidates, spoils_result)), None)

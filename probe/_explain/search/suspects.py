@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
+from probe._analysis.thresholds import EPSILONS, FLUSHED_SHARE, HARMFUL
 from probe._core.formats import TARGETS, Format
-from probe._explain.harm import HARMFUL, percent, relative_error
-from probe._explain.kernels import Precision, is_repeatable, to_numpy
-from probe._explain.location import forward_of
-from probe._explain.program import HALVES, Node, source
-from probe._explain.replay import Event, Replayer
-from probe._explain.step import Variable
+from probe._core.text import number
+from probe._explain.replay.kernels import Precision, is_repeatable, to_numpy
+from probe._explain.replay.measures import percent, relative_error
+from probe._explain.replay.replayer import Event, Replayer
+from probe._explain.trace.location import forward_of
+from probe._explain.trace.program import HALVES, Node, source
+from probe._explain.trace.step import Variable
 
 # Earlier kinds make the better headline when several ops share the blame.
 KINDS = (
@@ -27,8 +30,6 @@ KINDS = (
     "accumulation",
     "rounding",
 )
-FLUSHED_SHARE = 0.01
-EPSILONS = 8
 _EXACT = {"Reshape", "Transpose", "ExpandDims", "Squeeze", "StridedSlice", "ConcatV2", "Pack"}
 _EXACT |= {"Relu", "ReluGrad", "SelectV2", "Neg", "ReadVariableOp", "Tile", "BroadcastTo", "Pad"}
 
@@ -41,6 +42,7 @@ class Damage:
     account: str
     variable: Variable | None = None
     is_severe: bool = False  # the result as a whole is far off
+    constant: float | None = None  # one that the format holds, for one that it lost
 
 
 def inspect(replayer: Replayer, *, update: bool = True) -> dict[Node, Damage]:
@@ -116,7 +118,16 @@ def lost_constant(node: Node, got: np.ndarray, exact: np.ndarray, form: Format) 
     before, after = exact[lost][0], got[lost][0]
     limit = _smallest(form) if after == 0 else "" if after == 1 else _largest(form)
     account = f"{verb} {before:.7g}, which is {after:g} in {form.name} {limit}"
-    return Damage("constant-lost", account.strip())
+    stand_in = None if after == 1 else math.copysign(safe_constant(form, after != 0), before)
+    return Damage("constant-lost", account.strip(), constant=stand_in)
+
+
+def safe_constant(form: Format, is_large: bool) -> float:
+    """The furthest power of ten that leaves the format a little room."""
+    exponent = (
+        math.floor(math.log10(form.max / 2)) if is_large else math.ceil(math.log10(form.min_normal))
+    )
+    return 10.0**exponent
 
 
 def _out_of_range(got: np.ndarray, exact: np.ndarray, form: Format) -> Damage | None:
@@ -127,7 +138,7 @@ def _out_of_range(got: np.ndarray, exact: np.ndarray, form: Format) -> Damage | 
         share = f"{np.count_nonzero(spoiled):,} of {got.size:,} values"
         if largest <= form.max:
             return Damage("overflow", f"overflows {form.name} internally, in {share}")
-        account = f"overflows in {share}, reaching {_number(largest)} in {form.name}"
+        account = f"overflows in {share}, reaching {number(largest)} in {form.name}"
         return Damage("overflow", f"{account} {_largest(form)}")
     nonzero = finite & (exact != 0)
     flushed = nonzero & (got == 0)
@@ -188,12 +199,8 @@ def _share(part: np.ndarray, whole: np.ndarray) -> float:
     return int(np.count_nonzero(part)) / max(int(np.count_nonzero(whole)), 1)
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value < 1e7 else f"{value:.3g}"
-
-
 def _largest(form: Format) -> str:
-    return f"(largest: {_number(form.max)})"
+    return f"(largest: {number(form.max)})"
 
 
 def _smallest(form: Format) -> str:

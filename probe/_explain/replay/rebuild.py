@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.kernels import PYTHON_CALLS, cast, widened
-from probe._explain.program import HALVES, Node, Value, downstream
-from probe._explain.replay import SIDE_EFFECTS, TABLE_READERS, Replayer
-from probe._explain.step import Step
+from probe._explain.replay.kernels import PYTHON_CALLS, cast, widened
+from probe._explain.replay.replayer import SIDE_EFFECTS, TABLE_READERS, Replayer
+from probe._explain.trace.program import HALVES, Node, Value, downstream
+from probe._explain.trace.step import Step
 from probe._tf.private import functions
 
 _HALF_ENUMS = [dtype.as_datatype_enum for dtype in HALVES]

@@ -6,24 +6,28 @@ import collections
 import os
 import sysconfig
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from probe._explain.program import HALVES, Node, Value
-from probe._explain.step import Step, Variable
+from probe._explain.trace.program import HALVES, Node, Value
+from probe._explain.trace.step import Step, Variable
+from probe._findings.parts import Cause
 
-_PROBE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-_CAPTURE = os.path.join(_PROBE, "_explain", "capture.py")
+_HERE = Path(__file__).absolute()
+_PROBE, _CAPTURE = f"{_HERE.parents[2]}{os.sep}", str(_HERE.with_name("capture.py"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "optree", "wrapt", "numpy"}
 
 
-def where(step: Step, node: Node, variable: Variable | None = None) -> str:
+def locate(step: Step, node: Node, variable: Variable | None = None) -> Cause:
     forward = forward_of(step, node)
-    parts = [f"variable {variable.name}"] if variable else []
-    parts += [_owner(step, forward), _keras_loss(forward.op), f"op {op_name(step, node)}"]
-    parts.append(source_line(forward.op))
-    return ", ".join(filter(None, parts))
+    return _owner(step, forward)._replace(
+        variables=(variable.name,) if variable else (),
+        loss=keras_loss(forward.op),
+        op=op_name(step, node),
+        line=source_line(forward.op),
+    )
 
 
 def forward_of(step: Step, node: Node) -> Node:
@@ -64,12 +68,12 @@ def user_line(frames: Iterable[Any]) -> str:
     return ", called from ".join(lines)
 
 
-def _keras_loss(op: Any) -> str:
+def keras_loss(op: Any) -> str:
     for frame in op.traceback or ():
         is_keras = _package_of(frame.filename) in ("keras", "tf_keras")
         is_loss = is_keras and os.path.basename(frame.filename) == "losses.py"
         if is_loss and frame.name != "call" and not frame.name.startswith("_"):
-            return f"loss {frame.name}"
+            return frame.name
     return ""
 
 
@@ -84,9 +88,9 @@ def _shortened(filename: str) -> str:
     return filename.removeprefix(os.getcwd() + os.sep)
 
 
-def _owner(step: Step, node: Node) -> str:
+def _owner(step: Step, node: Node) -> Cause:
     if node.origin.optimizer:
-        return f"optimizer {node.origin.optimizer}"
+        return Cause(optimizer=node.origin.optimizer)
     path = node.origin.layers
     if node.type in ("Cast", "Const"):
         # A cast on a boundary belongs to the layer on its 16-bit side.
@@ -96,9 +100,8 @@ def _owner(step: Step, node: Node) -> str:
             if value.node.origin.layers[: len(path)] == path:
                 path = value.node.origin.layers
     if path:
-        return f"layer {'/'.join(path)}"
-    before = _nearest_layer(step, node)
-    return f"after layer {'/'.join(before)}" if before else ""
+        return Cause(layer="/".join(path))
+    return Cause(after_layer="/".join(_nearest_layer(step, node)))
 
 
 def _first_user(value: Value) -> list[Value]:

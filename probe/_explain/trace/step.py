@@ -8,10 +8,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._explain.capture import Trace
-from probe._explain.program import Node, Program, Value, downstream, source, upstream
+from probe._explain.trace.capture import Trace
+from probe._explain.trace.program import Node, Program, Value, downstream, source, upstream
 from probe._tf.private import keras_parts, tracing
-from probe._tf.private.variables import handles_of, variable_dtype, variable_path
+from probe._tf.private.variables import (
+    handles_of,
+    optimizer_variables,
+    variable_dtype,
+    variable_path,
+)
 
 
 @dataclass(eq=False)
@@ -170,9 +175,7 @@ def _find_variables(trace: Trace, inputs: dict[Value, Any]) -> dict[int, Variabl
     for call in notes.layer_calls:
         known += [(live, "layer") for live in call.layer.weights if len(call.path) == 1]
     for optimizer in notes.optimizers.values():
-        # A method in Keras 2's legacy optimizers, and a list in all others.
-        slots = optimizer.variables
-        known += [(live, "optimizer") for live in (slots if isinstance(slots, list) else slots())]
+        known += [(live, "optimizer") for live in optimizer_variables(optimizer)]
     described = {id(h): pair for pair in known for h in handles_of(pair[0])}
     trained = [live for call in notes.gradient_calls for live in call.variables]
     trained += [live for _, live in notes.applied]

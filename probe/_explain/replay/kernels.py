@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.program import HALVES, Node
+from probe._explain.trace.program import HALVES, Node
 from probe._tf.private.functions import run_op
 from probe._tf.private.variables import scratch_variable
 

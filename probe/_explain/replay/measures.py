@@ -9,16 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probe._explain.kernels import to_numpy
-from probe._explain.replay import Outcome, Replayer
-from probe._explain.step import Gradient, Step
+from probe._analysis.thresholds import FLOAT32_NOISE, HARMFUL
+from probe._core.text import counted
+from probe._explain.replay.kernels import to_numpy
+from probe._explain.replay.replayer import Replayer, Result
+from probe._explain.trace.step import Gradient, Step
+from probe._findings.parts import Harm, Symptom
 
-HARMFUL = 0.25
-NOTICEABLE = 0.05
-# An error must be this many times what rounding alone gives before an op is blamed for it.
-ABOVE_NOISE = 3.0
-# A gradient this much smaller than its neighbours is float32's own rounding of zero.
-NEGLIGIBLE = 1e-4
 _SMALLEST_KERNEL = 8
 
 
@@ -54,7 +51,7 @@ def is_finite(array: Any) -> bool:
     return bool(np.isfinite(array).all())
 
 
-def dense(outcome: Outcome, gradient: Gradient) -> np.ndarray | None:
+def dense(outcome: Result, gradient: Gradient) -> np.ndarray | None:
     values = outcome.get(gradient.values)
     if values is None:
         return None
@@ -70,7 +67,7 @@ def dense(outcome: Outcome, gradient: Gradient) -> np.ndarray | None:
     return total
 
 
-def measure(step: Step, outcome: Outcome) -> Measures:
+def measure(step: Step, outcome: Result) -> Measures:
     """The losses, and the gradients a layer at a time."""
     measures: Measures = collections.defaultdict(list)
     for loss in map(outcome.get, step.losses):
@@ -82,7 +79,7 @@ def measure(step: Step, outcome: Outcome) -> Measures:
     return dict(measures)
 
 
-def measure_updates(replayer: Replayer, outcome: Outcome, variables: Iterable[Any]) -> Measures:
+def measure_updates(replayer: Replayer, outcome: Result, variables: Iterable[Any]) -> Measures:
     measures = {}
     for variable in variables:
         start = replayer.start_of(variable)
@@ -93,6 +90,10 @@ def measure_updates(replayer: Replayer, outcome: Outcome, variables: Iterable[An
 
 def non_finite(measures: Measures) -> list[Quantity]:
     return [name for name, arrays in measures.items() if not all(map(is_finite, arrays))]
+
+
+def is_spoiled(step: Step, outcome: Result) -> bool:
+    return bool(non_finite(measure(step, outcome)))
 
 
 def errors(measures: Measures, reference: Measures) -> dict[Quantity, float]:
@@ -112,7 +113,7 @@ def _layer_error(arrays: list[np.ndarray], exact: list[np.ndarray]) -> float:
     before a normalisation.
     """
     sizes = [norm([array]) for array in exact]
-    kept = [i for i, size in enumerate(sizes) if not size < NEGLIGIBLE * max(sizes)]
+    kept = [i for i, size in enumerate(sizes) if not size < FLOAT32_NOISE * max(sizes)]
     kernels = [[i] for i in kept if exact[i].ndim > 1 and exact[i].size >= _SMALLEST_KERNEL]
     return max(
         relative_error([arrays[i] for i in part], [exact[i] for i in part])
@@ -120,7 +121,7 @@ def _layer_error(arrays: list[np.ndarray], exact: list[np.ndarray]) -> float:
     )
 
 
-def newly_non_finite(replayer: Replayer, outcome: Outcome) -> list[Any]:
+def newly_non_finite(replayer: Replayer, outcome: Result) -> list[Any]:
     """The variables that a replay turned inf or NaN, trainable ones first."""
     spoiled = [
         variable
@@ -132,26 +133,33 @@ def newly_non_finite(replayer: Replayer, outcome: Outcome) -> list[Any]:
     return sorted(spoiled, key=lambda variable: not variable.trainable)
 
 
-def describe_non_finite(measures: Measures) -> str:
+def describe_non_finite(measures: Measures) -> Symptom:
     spoiled = non_finite(measures)
     if LOSS in spoiled:
         is_nan = any(np.isnan(array).any() for array in measures[LOSS])
-        return f"The loss is {'NaN' if is_nan else 'infinite'}."
-    count = len(spoiled) - 1
-    more = f" (nor in {count} more {'layer' if count == 1 else 'layers'})" if count else ""
-    return f"The loss is finite, but {spoiled[0]} is not{more}."
+        return Symptom(Harm.NON_FINITE, f"The loss is {'NaN' if is_nan else 'infinite'}.")
+    more = f" (nor in {counted(len(spoiled) - 1, 'more layer')})" * (len(spoiled) > 1)
+    return Symptom(Harm.NON_FINITE, f"The loss is finite, but {spoiled[0]} is not{more}.")
 
 
-def describe_error(measures: Measures, harmed: dict[Quantity, float]) -> str:
+def describe_error(
+    measures: Measures, exact: Measures, harmed: dict[Quantity, float]
+) -> tuple[Symptom, str]:
+    """The harm, and what was measured of it that a history could not tell."""
     gradients = [name for name in measures if name.kind == "gradient"]
     if gradients and not any(norm(measures[name]) for name in gradients):
-        return "Every gradient is exactly zero."
+        return Symptom(Harm.SMALL_GRADIENTS, "Every gradient is exactly zero."), ""
     worst = max(harmed, key=lambda name: (name.kind != "loss", harmed[name]))
-    state = f"{percent(harmed[worst])} off" if norm(measures[worst]) else "exactly zero, unlike in"
+    size = norm(measures[worst])
+    state = f"{percent(harmed[worst])} off" if size else "exactly zero, unlike in"
     others = sum(name.kind == worst.kind for name in harmed) - 1
-    noun = "layer" if worst.kind == "gradient" else "variable"
-    more = f", and it is off in {others} more {noun}{'s' * (others > 1)}" if others else ""
-    return f"T{str(worst)[1:]} is {state} a float32 replay (measured){more}."
+    noun = "more layer" if worst.kind == "gradient" else "more variable"
+    more = f", and it is off in {counted(others, noun)}" if others else ""
+    harm = (
+        Harm.SMALL_GRADIENTS if size < (1 - HARMFUL) * norm(exact[worst]) else Harm.WRONG_GRADIENTS
+    )
+    symptom = Symptom(Harm.LOST_UPDATES if worst.kind == "update" else harm)
+    return symptom, f"T{str(worst)[1:]} is {state} a float32 replay (measured){more}."
 
 
 def percent(fraction: float) -> str:

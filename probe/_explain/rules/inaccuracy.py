@@ -6,40 +6,41 @@ import math
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from probe._explain import harm
-from probe._explain.blame import accuse, find_culprits
-from probe._explain.cancellation import explain_cancellation
-from probe._explain.harm import ABOVE_NOISE, HARMFUL, NOTICEABLE, Measures, Quantity
-from probe._explain.kernels import Precision, writes_variables
-from probe._explain.location import forward_of
-from probe._explain.program import Node, source, upstream
-from probe._explain.replay import Outcome, Replayer
-from probe._explain.step import Step, Variable
-from probe._explain.suspects import Damage, inspect
+from probe._analysis.thresholds import ABOVE_NOISE, FLOAT32_NOISE, HARMFUL, MOSTLY_LOST, NOTICEABLE
+from probe._explain.examination import Examination
+from probe._explain.replay import measures
+from probe._explain.replay.kernels import Precision, writes_variables
+from probe._explain.replay.measures import Measures, Quantity
+from probe._explain.replay.replayer import Replayer
+from probe._explain.rules.accusation import accuse
+from probe._explain.rules.cancellation import explain_cancellation
+from probe._explain.rules.compiled import soften_if_xla_hides
+from probe._explain.search.blame import find_culprits
+from probe._explain.search.suspects import Damage, inspect
+from probe._explain.trace.location import forward_of
+from probe._explain.trace.program import Node, source, upstream
+from probe._explain.trace.step import Step, Variable
 from probe._findings.finding import Finding, Severity
 
 # Rounding alone does these, so the noise that rounding gives is no excuse for them.
 _MANTISSA_KINDS = ("integers-merged", "constant-lost")
-# Sixteen-bit weights always round their updates a little; this much stops them learning.
-_MOSTLY_LOST = 0.6
 
 
-def explain_gradients(
-    replayer: Replayer, native: Outcome, reference: Outcome, *, is_scaled: bool
-) -> list[Finding]:
-    inquiry = _Inquiry(replayer, native, reference, is_scaled)
-    return inquiry.beyond_rounding() or inquiry.from_rounding() or inquiry.lesser_harm()
+def inaccurate_gradients(exam: Examination) -> list[Finding]:
+    if not exam.step.halves or exam.is_broken:
+        return []
+    inquiry = _Inquiry(exam)
+    found = inquiry.beyond_rounding() or inquiry.from_rounding() or inquiry.lesser_harm()
+    return soften_if_xla_hides(exam, found)
 
 
 class _Inquiry:
     """Each question replays only what the earlier ones have not."""
 
-    def __init__(
-        self, replayer: Replayer, native: Outcome, reference: Outcome, is_scaled: bool
-    ) -> None:
-        self.replayer, self.step, self.is_scaled = replayer, replayer.step, is_scaled
-        self.measured = harm.measure(self.step, native)
-        self.exact = harm.measure(self.step, reference)
+    def __init__(self, exam: Examination) -> None:
+        self.replayer, self.step, self.is_scaled = exam.replayer, exam.step, exam.is_scaled
+        self.measured = measures.measure(self.step, exam.native)
+        self.exact = measures.measure(self.step, exam.reference)
         self.errors = self._finite_errors(self.measured)
 
     def beyond_rounding(self) -> list[Finding]:
@@ -59,9 +60,8 @@ class _Inquiry:
         if not any(self.noise.get(name, 0) * ABOVE_NOISE > HARMFUL for name in harmed):
             return []
         suspects = [node for node, damage in self.damage.items() if damage.kind in _MANTISSA_KINDS]
-        opening = harm.describe_error(self.measured, harmed)
         findings = self._blame(suspects, dict.fromkeys(harmed, HARMFUL), "error")
-        return findings or explain_cancellation(self.replayer, self.exact, harmed, opening)
+        return findings or explain_cancellation(self.replayer, self.measured, self.exact, harmed)
 
     def lesser_harm(self) -> list[Finding]:
         limits = self._limits_above_noise(NOTICEABLE)
@@ -71,14 +71,14 @@ class _Inquiry:
     def noise(self) -> dict[Quantity, float]:
         purpose = "measuring rounding noise"
         rounded = self.replayer.run(purpose, others=Precision.ROUNDED, update=False)
-        return self._finite_errors(harm.measure(self.step, rounded))
+        return self._finite_errors(measures.measure(self.step, rounded))
 
     @cached_property
     def damage(self) -> dict[Node, Damage]:
         return inspect(self.replayer, update=False)
 
-    def _finite_errors(self, measures: Measures) -> dict[Quantity, float]:
-        return {n: e for n, e in harm.errors(measures, self.exact).items() if math.isfinite(e)}
+    def _finite_errors(self, measured: Measures) -> dict[Quantity, float]:
+        return {n: e for n, e in measures.errors(measured, self.exact).items() if math.isfinite(e)}
 
     def _limits_above_noise(self, floor: float) -> dict[Quantity, float]:
         """The limit of each quantity that is over its limit."""
@@ -96,7 +96,7 @@ class _Inquiry:
 
         def causes_harm(nodes: Collection[Node]) -> bool:
             outcome = self.replayer.run("narrowing down the cause", nodes, update=False)
-            errors = harm.errors(harm.measure(self.step, outcome), self.exact)
+            errors = measures.errors(measures.measure(self.step, outcome), self.exact)
             harmed = [name for name, limit in limits.items() if errors.get(name, 0) > limit]
             harmed_by[frozenset(nodes)] = harmed
             return bool(harmed)
@@ -105,9 +105,9 @@ class _Inquiry:
         if not culprits:
             return []
         harmed = {name: self.errors[name] for name in harmed_by.get(frozenset(culprits)) or limits}
-        opening = harm.describe_error(self.measured, harmed)
+        opening = measures.describe_error(self.measured, self.exact, harmed)
         finding = accuse(
-            self.step, culprits, self.damage, opening, severity=severity, is_scaled=self.is_scaled
+            self.step, culprits, self.damage, *opening, severity=severity, is_scaled=self.is_scaled
         )
         return [finding]
 
@@ -121,17 +121,21 @@ def _sums_a_bias(step: Step, node: Node) -> bool:
 
 def _without_true_zeros(harmed: dict[Quantity, float], exact: Measures) -> dict[Quantity, float]:
     """Where the true gradient is zero, any replay gives only noise."""
-    largest = max((harm.norm(exact[name]) for name in exact if name.kind == "gradient"), default=0)
+    largest = max(
+        (measures.norm(exact[name]) for name in exact if name.kind == "gradient"), default=0
+    )
     return {
         name: error
         for name, error in harmed.items()
-        if name.kind != "gradient" or harm.norm(exact[name]) > harm.NEGLIGIBLE * largest
+        if name.kind != "gradient" or measures.norm(exact[name]) > FLOAT32_NOISE * largest
     }
 
 
-def explain_updates(replayer: Replayer, native: Outcome) -> list[Finding]:
+def lost_updates(exam: Examination) -> list[Finding]:
     """Keep the gradients as they are, and see what the ops after them lose."""
-    step = replayer.step
+    step, replayer, native = exam.step, exam.replayer, exam.native
+    if exam.spoiled or exam.ruined:
+        return []
     writers = [node for node in step.program.nodes if not node.bodies and _may_write(node)]
     feeding = upstream(value for node in writers for value in node.inputs)
     later = {*writers, *(value.node for value in feeding)} & step.halves
@@ -143,9 +147,11 @@ def explain_updates(replayer: Replayer, native: Outcome) -> list[Finding]:
     written = [v for v in reference.state if v.start.dtype.is_floating]
     written = [v for v in written if reference.state[v].shape == v.start.shape]
     for variables in ([v for v in written if v.trainable], [v for v in written if not v.trainable]):
-        exact = harm.measure_updates(replayer, reference, variables)
-        measured = harm.measure_updates(replayer, native, variables)
-        harmed = {n: e for n, e in harm.errors(measured, exact).items() if HARMFUL < e < math.inf}
+        exact = measures.measure_updates(replayer, reference, variables)
+        measured = measures.measure_updates(replayer, native, variables)
+        harmed = {
+            n: e for n, e in measures.errors(measured, exact).items() if HARMFUL < e < math.inf
+        }
         if harmed:
             return _blame_update(replayer, earlier, variables, measured, exact, harmed)
     return []
@@ -166,13 +172,13 @@ def _blame_update(
     step = replayer.step
     # Metrics and optimizer slots matter only by what they do to the weights.
     weights = {v.name for v in variables if v.trainable or v.owner == "layer"}
-    lost = {n: e for n, e in harmed.items() if e > _MOSTLY_LOST and n.name in weights}
-    limit, harmed = (_MOSTLY_LOST, lost) if lost else (HARMFUL, harmed)
+    lost = {n: e for n, e in harmed.items() if e > MOSTLY_LOST and n.name in weights}
+    limit, harmed = (MOSTLY_LOST, lost) if lost else (HARMFUL, harmed)
     damage = inspect(replayer)
 
     def causes_harm(nodes: Collection[Node]) -> bool:
         outcome = replayer.run("narrowing down the cause", earlier.union(nodes))
-        now = harm.errors(harm.measure_updates(replayer, outcome, variables), exact)
+        now = measures.errors(measures.measure_updates(replayer, outcome, variables), exact)
         return any(now[name] > limit for name in harmed)
 
     later = step.halves - earlier
@@ -180,5 +186,5 @@ def _blame_update(
     culprits = culprits or find_culprits(later, causes_harm)
     if not culprits:
         return []
-    opening = harm.describe_error(measured, harmed)
-    return [accuse(step, culprits, damage, opening, severity="error" if lost else "warning")]
+    opening = measures.describe_error(measured, exact, harmed)
+    return [accuse(step, culprits, damage, *opening, severity="error" if lost else "warning")]

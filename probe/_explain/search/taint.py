@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.harm import is_finite
-from probe._explain.kernels import to_numpy
-from probe._explain.program import Node
-from probe._explain.replay import Event
+from probe._explain.replay.kernels import to_numpy
+from probe._explain.replay.measures import is_finite
+from probe._explain.replay.replayer import Event
+from probe._explain.trace.program import Node
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.capture import Trace
+from probe._explain.trace.capture import Trace
 from probe._tf.private import functions, graphs, tracing
 
 HALVES = (tf.float16, tf.bfloat16)

@@ -9,11 +9,14 @@ import traceback
 
 import tensorflow as tf
 
-from probe._explain.capture import Trace
-from probe._explain.location import user_line, where
-from probe._explain.replay import Missing, Outcome
-from probe._explain.step import Step
-from probe._findings.finding import Finding
+from probe._core.warn import logger
+from probe._explain.examination import Examination
+from probe._explain.replay.replayer import Missing, Result
+from probe._explain.trace.capture import Trace
+from probe._explain.trace.location import locate, user_line
+from probe._explain.trace.step import Step
+from probe._findings.finding import Finding, diagnosis
+from probe._findings.parts import Cause
 
 _KERAS_PREAMBLE = "Exception encountered when calling"
 _LONGEST_CAUSE = 200
@@ -28,7 +31,8 @@ def check_traced(trace: Trace) -> None:
         raise TypeError(f"The step cannot be called with this batch: {_summary(error)}") from error
 
 
-def find_obstacles(step: Step, native: Outcome) -> list[Finding]:
+def obstacles(exam: Examination) -> list[Finding]:
+    step, native = exam.step, exam.as_written
     error = step.trace.error
     missing = (value for value in native.values.values() if isinstance(value, Missing))
     obstacle = next(missing, native.raised)
@@ -36,13 +40,15 @@ def find_obstacles(step: Step, native: Outcome) -> list[Finding]:
     if obstacle:
         message = f"{obstacle.node.type} cannot be replayed: {obstacle.reason}. {checked}"
         fix = "check that the step runs on this batch, and pass the batch in as tensors."
-        return [Finding("warning", "not-replayed", where(step, obstacle.node), message, fix)]
+        return [diagnosis("warning", "not-replayed", locate(step, obstacle.node), message, fix)]
     if error:
         return [untraceable(error, checked)]
-    if not step.gradients and not step.objectives:
+    if not step.gradients and not step.objectives and not step.trace.is_inference:
         message = f"The step takes no gradient of any variable. {checked}"
         fix = "pass the whole training step, with its tape and its optimizer."
-        return [Finding("note" if step.losses else "warning", "not-replayed", "", message, fix)]
+        return [
+            diagnosis("note" if step.losses else "warning", "not-replayed", Cause(), message, fix)
+        ]
     return []
 
 
@@ -52,19 +58,27 @@ def untraceable(error: Exception, consequence: str) -> Finding:
         "make the step run on this batch under tf.function. Move .numpy(), float() and other "
         "Python on tensor values out of it, and return the tensors instead."
     )
-    return Finding("warning", "not-replayed", _raised_at(error), message, fix)
+    return diagnosis("warning", "not-replayed", Cause(line=_raised_at(error)), message, fix)
 
 
 def replay_failure(error: Exception) -> Finding:
+    """The replay itself raised. Unless memory ran out, that is a bug of probe's."""
+    if isinstance(error, MemoryError | tf.errors.ResourceExhaustedError):
+        message = f"There is not enough memory to replay the step. {_summary(error)}"
+        return diagnosis("warning", "not-replayed", Cause(), message, "use a smaller batch.")
+    if os.environ.get("PROBE_RAISE"):
+        raise error
+    logger.error("probe failed while it replayed a step", exc_info=error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{frame.name} at {os.path.basename(frame.filename)}:{frame.lineno}"
-    message = f"probe could not replay the step on TensorFlow {tf.__version__}. {_summary(error)}"
-    is_memory = isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
-    fix = "use a smaller batch." if is_memory else "record the run and read its findings() instead."
-    return Finding("warning", "not-replayed", place, message, fix)
+    cause = Cause(line=f"{frame.name} at {os.path.basename(frame.filename)}:{frame.lineno}")
+    message = (
+        f"The step was not checked, because of a fault in probe and not in the step. "
+        f"{_summary(error)} This is TensorFlow {tf.__version__}."
+    )
+    return diagnosis("warning", "probe-fault", cause, message, "report the logged traceback.")
 
 
-def _what_was_checked(step: Step, native: Outcome) -> str:
+def _what_was_checked(step: Step, native: Result) -> str:
     parts = {
         "the forward pass": any(native.get(loss) is not None for loss in step.losses),
         "the gradients": any(native.get(g.values) is not None for g in step.gradients),

@@ -6,19 +6,19 @@ import dataclasses
 
 import tensorflow as tf
 
-from probe._explain import harm
-from probe._explain.kernels import is_random
-from probe._explain.rebuild import NotRebuildableError, rebuild
-from probe._explain.replay import Outcome, Replayer
+from probe._analysis.thresholds import HARMFUL
+from probe._explain.examination import Examination
+from probe._explain.replay import measures
+from probe._explain.replay.kernels import is_random
+from probe._explain.replay.rebuild import NotRebuildableError, rebuild
+from probe._explain.replay.replayer import Replayer, Result
 from probe._findings.finding import Finding
 
 
-def soften_if_xla_hides(
-    replayer: Replayer, reference: Outcome, findings: list[Finding]
-) -> list[Finding]:
+def soften_if_xla_hides(exam: Examination, findings: list[Finding]) -> list[Finding]:
     """XLA fuses ops and keeps more precision between them, so a compiled step may be healthy."""
     is_error = any(finding.severity == "error" for finding in findings)
-    if not (replayer.step.trace.compiled and is_error and _is_healthy(replayer, reference)):
+    if not (exam.step.trace.compiled and is_error and _is_healthy(exam.replayer, exam.reference)):
         return findings
     remark = " XLA happens to hide this here; it shows without jit_compile=True."
     return [
@@ -27,23 +27,23 @@ def soften_if_xla_hides(
     ]
 
 
-def _is_healthy(replayer: Replayer, reference: Outcome) -> bool:
+def _is_healthy(replayer: Replayer, reference: Result) -> bool:
     step = replayer.step
     wanted = [*step.losses, *(value for gradient in step.gradients for value in gradient.parts)]
     if any(value.node.op.graph is not step.trace.function.graph for value in wanted):
         return False
-    replayer.progress.begin("running the compiled step")
+    replayer.progress.stage("running the compiled step")
     try:
-        compiled = Outcome(dict(zip(wanted, rebuild(replayer, fetch=wanted)(), strict=True)))
+        compiled = Result(dict(zip(wanted, rebuild(replayer, fetch=wanted)(), strict=True)))
     except (NotRebuildableError, tf.errors.OpError, ValueError):
         return False
-    measured, exact = harm.measure(step, compiled), harm.measure(step, reference)
-    if harm.non_finite(measured):
+    measured, exact = measures.measure(step, compiled), measures.measure(step, reference)
+    if measures.non_finite(measured):
         return False
-    if harm.non_finite(exact):
+    if measures.non_finite(exact):
         return True
     if any(map(is_random, step.program.nodes)):
         # XLA draws other random numbers, so only the sizes can be compared.
-        sizes = [(harm.norm(measured[name]), harm.norm(exact[name])) for name in exact]
+        sizes = [(measures.norm(measured[name]), measures.norm(exact[name])) for name in exact]
         return all(true / 1.5 <= got <= true * 1.5 for got, true in sizes)
-    return max(harm.errors(measured, exact).values(), default=0) <= harm.HARMFUL
+    return max(measures.errors(measured, exact).values(), default=0) <= HARMFUL

@@ -1,0 +1,1 @@
+"""Running a traced step on copies of its variables, and measuring what comes out."""

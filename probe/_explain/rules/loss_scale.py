@@ -1,0 +1,84 @@
+"""A loss scale that is too high, that cannot go low enough, or that has collapsed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from probe._analysis.thresholds import SCALE_FALL
+from probe._core.text import number
+from probe._explain.examination import Examination
+from probe._explain.replay import measures
+from probe._explain.search.scales import Scale, rescaled
+from probe._explain.trace.location import source_line
+from probe._explain.trace.program import Value, upstream
+from probe._explain.trace.step import Objective, Step
+from probe._findings.finding import Finding, diagnosis
+from probe._findings.parts import Cause, Harm, Remedy, Symptom
+
+
+def place(step: Step, objective: Objective | None = None) -> Cause:
+    objective = objective or next(iter(step.objectives), None)
+    line = source_line(objective.target.node.op) if objective else ""
+    gradients = [g.values for g in step.applied if g.values]
+    if objective and not objective.factors and gradients:
+        line = source_line(gradients[0].node.op) or line
+    return Cause(stage="the training step", line=line)
+
+
+def scale_too_high(exam: Examination) -> Iterator[Finding]:
+    safe = exam.settled.safe
+    if not safe:
+        return
+    largest, cause = max(exam.scales, key=lambda scale: scale.value), place(exam.step)
+    now = min((now for _, now in exam.fallen_scales), default=largest.value)
+    why = f"Gradients overflow at loss scale {number(now)}, and not at {number(safe)}."
+    symptom, remedy = Symptom(Harm.NON_FINITE), Remedy(loss_scale=safe)
+    kind = "loss-scale-too-high"
+    fix = f"use a scale of {number(safe)} or less, or a dynamic one (LossScaleOptimizer)."
+    if safe < 1 and _has_floor(exam, largest):
+        kind = "loss-scale-floor"
+        why = (
+            f"Gradients overflow even at loss scale 1, and not at {number(safe)}. The scale cannot "
+            "go below 1, so every such step is skipped."
+        )
+        fix = (
+            f"let the scale fall below 1, as Keras 3's does, or divide the loss by {1 / safe:,.0f} "
+            "or more: take a mean in place of a sum."
+        )
+    elif now <= safe:
+        return
+    elif any(v.trainable for v in measures.newly_non_finite(exam.restarted, exam.as_written)):
+        why += " Nothing skips the step, so the inf reaches the variables."
+    elif largest.factor and _is_constant(largest.factor.value):
+        why += " The scale is fixed, so it will not come down."
+    else:
+        why += " This step is skipped, which is routine for a dynamic loss scale."
+        yield diagnosis("note", "routine-overflow", cause, why, "")
+        return
+    yield diagnosis("error", kind, cause, why, fix, symptom=symptom, remedy=remedy)
+
+
+def _has_floor(exam: Examination, scale: Scale) -> bool:
+    """Whether a step that overflows at a scale of 1 leaves the scale there."""
+    if exam.fallen_scales or scale.variable is None:
+        return False
+    result = rescaled(exam.restarted, exam.scales, 1.0).run("trying a scale of 1", exam.step.halves)
+    # A step that does not write the scale has left that to something outside it.
+    return scale.variable in result.state and float(result.state[scale.variable]) >= 1
+
+
+def _is_constant(value: Value) -> bool:
+    return all(v.parents or v.node.type == "Const" for v in upstream([value]))
+
+
+def collapsed_scale(exam: Examination) -> Iterator[Finding]:
+    safe = exam.settled.safe
+    for scaler, now in exam.fallen_scales:
+        if not safe or now * SCALE_FALL <= min(safe, 1):
+            why = (
+                f"The loss scale has fallen from {scaler.initial:,.0f} to {now:.2g}: step after "
+                "step was skipped for non-finite gradients. The step was replayed from the "
+                "starting scale."
+            )
+            fix = "remove what makes the gradients non-finite, then restart with a new optimizer."
+            yield diagnosis("error", "loss-scale-collapsed", Cause(optimizer=scaler.name), why, fix)

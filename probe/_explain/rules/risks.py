@@ -1,0 +1,62 @@
+"""What does no harm in this step, but may in another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from probe._core.formats import TARGETS
+from probe._explain.examination import Examination
+from probe._explain.replay import measures
+from probe._explain.rules.accusation import accuse
+from probe._explain.search.suspects import is_constant, lost_constant
+from probe._explain.trace.location import locate
+from probe._explain.trace.program import HALVES, constant_of, source
+from probe._findings.finding import Finding, diagnosis
+from probe._findings.parts import Cause, Harm, Symptom
+
+_MAX_CONSTANTS = 3
+_FLOAT16_MAX = TARGETS["float16"].max
+
+
+def near_overflow(exam: Examination) -> Iterator[Finding]:
+    """The first layer whose output is within a factor of 2 of overflow."""
+    for value, largest in exam.layer_sizes.peaks.items():
+        if value.dtype == tf.float16 and _FLOAT16_MAX / 2 < largest <= _FLOAT16_MAX:
+            why = f"A layer's output reaches {largest:,.0f}; float16 ends at {_FLOAT16_MAX:,.0f}."
+            fix = 'normalise its input, give the layer dtype="float32", or use mixed_bfloat16.'
+            cause, symptom = locate(exam.step, value.node), Symptom(Harm.GROWTH)
+            yield diagnosis("warning", "near-overflow", cause, why, fix, symptom=symptom)
+            return
+
+
+def lost_constants(exam: Examination) -> list[Finding]:
+    step = exam.step
+    findings: dict[str, Finding] = {}
+    for node in step.program.nodes:
+        if node not in step.halves or not is_constant(node) or node.outputs[0].dtype not in HALVES:
+            continue
+        if node.outputs[0] not in step.behind_gradients and not node.origin.optimizer:
+            continue
+        exact = constant_of(source(node.outputs[0]).node)
+        rounded = exact.astype(node.half.as_numpy_dtype).astype(np.float32)
+        if damage := lost_constant(node, rounded, exact, TARGETS[node.half.name]):
+            opening = "This does no harm in this step, but may in another."
+            finding = accuse(step, [node], {node: damage}, None, opening, severity="warning")
+            findings.setdefault(damage.account, finding)
+    return list(findings.values())[:_MAX_CONSTANTS]
+
+
+def zero_gradients(exam: Examination) -> list[Finding]:
+    step = exam.step
+    measured = measures.measure(step, exam.reference)
+    gradients = [arrays for name, arrays in measured.items() if name.kind == "gradient"]
+    if not gradients or any(map(measures.norm, gradients)):
+        return []
+    symptom = Symptom(Harm.SMALL_GRADIENTS, "Every gradient is exactly zero.")
+    message = "Precision is not the cause: it is so in float32 too."
+    fix = "look for dead ReLUs, a clip or a mask that covers every value, or a loss already at 0."
+    place = locate(step, step.losses[0].node) if step.losses else Cause()
+    return [diagnosis("warning", "zero-gradients", place, message, fix, symptom=symptom)]

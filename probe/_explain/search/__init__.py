@@ -1,0 +1,1 @@
+"""Finding the ops, the values and the loss scale behind a harm."""

@@ -1,0 +1,29 @@
+"""Variables that are already inf or NaN hide the cause, so a replay gets stand-ins for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from probe._explain.replay.kernels import to_numpy
+from probe._explain.trace.step import Step, Variable
+
+_STAND_IN_STDDEV = 0.05
+
+
+def stand_ins(step: Step) -> dict[Variable, Any]:
+    rng = np.random.default_rng(0)
+    starts = {}
+    for variable in step.variables:
+        if not (variable.trainable or variable.owner) or not variable.start.dtype.is_floating:
+            continue
+        array = to_numpy(variable.start)
+        may_be_mask = not variable.trainable and variable.owner == "layer"
+        spoiled = np.isnan(array) if may_be_mask else ~np.isfinite(array)
+        if spoiled.any():
+            stand_in = rng.normal(0, _STAND_IN_STDDEV, array.shape) * variable.trainable
+            repaired = np.where(spoiled, stand_in, array).astype(array.dtype)
+            starts[variable] = tf.cast(repaired, variable.start.dtype)
+    return starts

@@ -1,0 +1,1 @@
+"""Why mixed precision is slower."""

@@ -1,0 +1,1 @@
+"""Tracing a step, and reading its graph."""
