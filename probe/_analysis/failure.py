@@ -8,7 +8,14 @@ from typing import Literal
 import numpy as np
 
 from probe._analysis.reading import stretches
-from probe._analysis.thresholds import BAD_LOSS_STEPS, LOWEST_SOUND_SCALE, SCALE_FALL, STUCK_STEPS
+from probe._analysis.thresholds import (
+    BAD_LOSS_STEPS,
+    IMPROVED,
+    LASTING_STEPS,
+    LOWEST_SOUND_SCALE,
+    SCALE_FALL,
+    STUCK_STEPS,
+)
 from probe._storage.run_data import RunData
 
 Reason = Literal["unscaled", "sinking", "stuck", "loss", "replica"]
@@ -49,7 +56,8 @@ def _in_stretch(run: RunData, start: int, stop: int) -> Failure | None:
     is_scaled[1:] |= scale[1:] < scale[:-1]
     last = scale[-STUCK_STEPS:]
     is_stuck = len(last) == STUCK_STEPS and (last[1:] >= last[:-1]).all()
-    is_sunk = stop == len(run.steps) and not scale[-1] > LOWEST_SOUND_SCALE
+    # At a low enough scale gradients are finite because they are zero, and then nothing is learnt.
+    is_sunk = not scale[-1] > LOWEST_SOUND_SCALE and not _improves(run.loss[stop:])
     if is_sunk or is_stuck or not is_scaled.all():
         # At a scale of 1 or less, the scale cannot be what makes the gradients overflow.
         telling = start + int(np.argmax(~(scale > 1)))
@@ -58,6 +66,13 @@ def _in_stretch(run: RunData, start: int, stop: int) -> Failure | None:
         )
         return Failure(reason, start, telling)
     return None
+
+
+def _improves(losses: np.ndarray) -> bool:
+    if len(losses) < LASTING_STEPS:
+        return False
+    early, late = (np.median(part) for part in np.array_split(losses, 2))
+    return bool(late < early - abs(early) * IMPROVED)
 
 
 def _sinking(run: RunData) -> Failure | None:
