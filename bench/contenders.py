@@ -13,13 +13,13 @@ from pathlib import Path
 
 import keras
 import tensorflow as tf
+from probe._tf.tensors import dense_values
 
 import probe
 from bench.models import Workload
 from probe._core.formats import limits
 from probe._overhead.upkeep import Upkeep
 from probe._tf.routes import plain
-from probe._tf.tensors import dense_values
 
 BASE, CONTROL = "nothing", "nothing again"
 PROBE, ACTIVATIONS = "probe", "probe with activations"
@@ -46,7 +46,7 @@ class Trainer:
         self._turns: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[float | Exception] = queue.SimpleQueue()
         self._started: float | None = None
-        self._session = None
+        self._pipeline = None
         self._thread = threading.Thread(target=self._main, daemon=True)
         self._thread.start()
 
@@ -59,7 +59,7 @@ class Trainer:
     def warm_up(self) -> None:
         for _ in range(3):
             self()
-        self.upkeep = self._session and Upkeep(self._session())
+        self.upkeep = self._pipeline and Upkeep(self._pipeline())
 
     def close(self) -> None:
         self._turns.put(False)
@@ -107,7 +107,7 @@ class Trainer:
             watcher = None
             if self._name in (PROBE, ACTIVATIONS):
                 watcher = stack.enter_context(probe.Probe(model, **self._probe_options()))
-                self._session = lambda: watcher._session
+                self._pipeline = lambda: watcher._session.pipeline
 
             @tf.function(jit_compile=self._mode == "jit", autograph=False)
             def step(x: tf.Tensor, y: tf.Tensor) -> object:
@@ -138,7 +138,7 @@ class Trainer:
         callbacks = [pause]
         if self._name in (PROBE, ACTIVATIONS):
             callbacks.append(probe.Callback(**self._probe_options()))
-            self._session = lambda: callbacks[1]._fit.session
+            self._pipeline = lambda: callbacks[1]._fit.session.pipeline
         batches = tf.data.Dataset.from_tensors((x, y)).repeat()
         try:
             model.fit(batches, steps_per_epoch=10**9, shuffle=False, verbose=0, callbacks=callbacks)
@@ -170,5 +170,5 @@ _LOOKS: dict[str, Look] = {
     CHECK: _check,
     HEALTH: lambda tensors: tf.stack([full_health(tensor) for tensor in tensors]),
     HISTOGRAM: _histograms,
-    PLAIN: lambda tensors: plain.scan(tensors, limits("float16"), tf.constant(1, tf.int64)),
+    PLAIN: lambda tensors: plain.scan(tensors, limits("float16")),
 }

@@ -11,10 +11,7 @@ from probe._tf.private.graphs import NAME_SCOPE
 
 
 def own_seconds(step: Callable[[], object]) -> float:
-    """The durations of probe's ops in one call, added up though they may overlap with others.
-
-    Under XLA only the scans keep their name; the few small writes to the ring are left out.
-    """
+    """The durations of probe's ops in one call, added up though they may overlap with others."""
     options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=3, python_tracer_level=0)
     with tempfile.TemporaryDirectory() as folder:
         with tf.profiler.experimental.Profile(folder, options):
@@ -25,7 +22,9 @@ def own_seconds(step: Callable[[], object]) -> float:
     for plane in planes:
         names = {key: entry.name for key, entry in plane.event_metadata.items()}
         ours = {
-            key for key in names if NAME_SCOPE in names[key] or names[key].startswith("probe_scan")
+            key
+            for key in names
+            if NAME_SCOPE in names[key] or names[key].startswith("probe_record")
         }
         events = (event for line in plane.lines for event in line.events)
         picoseconds += sum(event.duration_ps for event in events if event.metadata_id in ours)

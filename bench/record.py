@@ -60,7 +60,7 @@ def _race(
         for name, tensors in recorded.items():
             watcher = probes.enter_context(probe.Probe(logdir=logdir))
             run = _compiled(recording(watcher, tensors))
-            upkeep = upkeeps[name] = Upkeep(watcher._session)
+            upkeep = upkeeps[name] = Upkeep(watcher._session.pipeline)
             contenders[name] = lambda r=run, u=upkeep: u.after_step(r())
         times = interleave(contenders, seconds=seconds, min_rounds=5)
         for name, upkeep in upkeeps.items():

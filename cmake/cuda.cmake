@@ -1,4 +1,4 @@
-# Defines the static library probe_cuda and the module _cuda, where something can compile the
+# Defines the object library probe_cuda and the module _cuda, where something can compile the
 # kernels. The kernels are embedded as a fatbin and launched through the driver, so the host code
 # is plain C++ and nothing links to a CUDA library.
 
@@ -30,13 +30,13 @@ set_property(SOURCE "${csrc}/cuda/fatbin.cc" PROPERTY COMPILE_DEFINITIONS
   "PROBE_FATBIN_CUDA_VERSION=${cuda_version}"
   "PROBE_FATBIN_DESCRIPTION=\"${cuda_description}\"")
 
-add_library(probe_cuda STATIC
+add_library(probe_cuda OBJECT
   "${csrc}/cuda/arrays.cc" "${csrc}/cuda/driver.cc" "${csrc}/cuda/fatbin.cc"
-  "${csrc}/cuda/module.cc" "${csrc}/cuda/plan.cc" "${csrc}/cuda/scan.cc")
-target_compile_definitions(probe_cuda PUBLIC PROBE_WITH_CUDA)
+  "${csrc}/cuda/module.cc" "${csrc}/cuda/plan.cc" "${csrc}/cuda/ring.cc" "${csrc}/cuda/scan.cc")
 target_include_directories(probe_cuda SYSTEM PRIVATE "${cuda_include}")
-target_link_libraries(probe_cuda PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(probe_runtime PRIVATE probe_cuda ${CMAKE_DL_LIBS})
+target_compile_definitions(probe_runtime PUBLIC PROBE_WITH_CUDA)
 
 pybind11_add_module(_cuda NO_EXTRAS "${csrc}/python/cuda_module.cc")
-target_link_libraries(_cuda PRIVATE probe_cuda)
+target_link_libraries(_cuda PRIVATE probe_runtime)
 install(TARGETS _cuda LIBRARY DESTINATION probe/_lib)

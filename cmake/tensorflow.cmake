@@ -16,11 +16,12 @@ endif()
 
 list(POP_FRONT tensorflow version headers framework)
 message(STATUS "probe: building the op for TensorFlow ${version}")
-add_library(probe_tf MODULE EXCLUDE_FROM_ALL csrc/tf/scan_op.cc)
-set_target_properties(probe_tf PROPERTIES OUTPUT_NAME "probe_tf_${version}" SKIP_BUILD_RPATH ON)
+add_library(probe_tf MODULE EXCLUDE_FROM_ALL csrc/tf/record_op.cc)
+set_target_properties(probe_tf PROPERTIES
+  OUTPUT_NAME "probe_tf_${version}" CXX_VISIBILITY_PRESET hidden)
 target_include_directories(probe_tf SYSTEM PRIVATE "${headers}")
 target_compile_options(probe_tf PRIVATE ${tensorflow} -O1)
-target_link_libraries(probe_tf PRIVATE ${kernels} "${framework}")
+target_link_libraries(probe_tf PRIVATE probe_runtime "${framework}")
 
 # Built while installing, so that headers it does not compile against cost only this route.
 install(CODE "

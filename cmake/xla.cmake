@@ -10,6 +10,7 @@ endif()
 
 message(STATUS "probe: building the XLA handlers")
 add_library(probe_xla MODULE csrc/xla/handlers.cc)
+set_target_properties(probe_xla PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_include_directories(probe_xla SYSTEM PRIVATE "${jaxlib}/include")
-target_link_libraries(probe_xla PRIVATE ${kernels})
+target_link_libraries(probe_xla PRIVATE probe_runtime)
 install(TARGETS probe_xla DESTINATION probe/_lib)

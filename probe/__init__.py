@@ -16,8 +16,8 @@ from probe._run import Run, compare, load, runs
 from probe._scan import scan
 
 if TYPE_CHECKING:
-    from probe._capture.callback import Callback
-    from probe._capture.watcher import Probe
+    from probe._attach.callback import Callback
+    from probe._attach.watcher import Probe
     from probe._explain import explain, explain_speed
     from probe._overhead.measure import overhead
 
@@ -44,8 +44,8 @@ __all__ = [
 ]
 
 _LAZY = {
-    "Callback": "_capture.callback",
-    "Probe": "_capture.watcher",
+    "Callback": "_attach.callback",
+    "Probe": "_attach.watcher",
     "explain": "_explain",
     "explain_speed": "_explain",
     "overhead": "_overhead.measure",

@@ -10,11 +10,11 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 @pytest.fixture(autouse=True)
 def leave_no_global_state():
-    session = sys.modules.get("probe._capture.session")
-    already_open = set(session._open) if session else set()
+    pipeline = sys.modules.get("probe._recording.pipeline")
+    already_open = set(pipeline.unfinished) if pipeline else set()
     yield
-    if session := sys.modules.get("probe._capture.session"):
-        for opened in session._open - already_open:
+    if pipeline := sys.modules.get("probe._recording.pipeline"):
+        for opened in pipeline.unfinished - already_open:
             opened.close()
     for name in ("keras", "tf_keras"):
         if name in sys.modules:

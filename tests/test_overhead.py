@@ -4,9 +4,9 @@ import pytest
 import tensorflow as tf
 
 import probe
-from probe._capture.recorder import Recorder
+from probe._attach.session import Session
 from probe._core.timing import estimate, interleave
-from tests.capture.helpers import compiled, data, small_model, tape_step, weight_bytes
+from tests.training import compiled, data, small_model, tape_step, weight_bytes
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
@@ -16,14 +16,15 @@ def test_only_the_watched_copy_records_and_nothing_is_changed(mode, has_probe, m
     watcher = probe.Probe(model, activations=True) if has_probe else None
     step = compiled(tape_step(model, optimizer, watcher), mode)
     step(*data())
-    before, finished, finish = weight_bytes(model), [], Recorder.finish
-    monkeypatch.setattr(Recorder, "finish", lambda r: (finish(r), finished.append(r)))
+    before, finished, close = weight_bytes(model), [], Session.close
+    monkeypatch.setattr(
+        Session, "close", lambda session: (close(session), finished.append(session))
+    )
 
     result = probe.overhead(step, *data(), seconds=1e-3, activations=True)
     assert result.added.low <= result.added.value <= result.added.high
     assert "Two unwatched copies" in str(result)
-    (channel,) = finished[0].channels
-    assert channel.history()["act/hidden"].size.tolist() == [256] * (result.rounds + 3)
+    assert finished[0].history(0)["act/hidden"].size.tolist() == [256] * (result.rounds + 3)
     assert (weight_bytes(model), int(optimizer.iterations)) == (before, 1)
     step(*data())
     assert not watcher or watcher.history().steps.tolist() == [0, 1]

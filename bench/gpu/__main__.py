@@ -21,7 +21,7 @@ BUILD = ROOT / "build/gpu"
 CONTENDERS = BUILD / "libcontenders.so"
 PYTHON = sys.executable
 NVCC = os.environ.get("CUDACXX", "nvcc")
-OP_TESTS = ["tests/capture/test_routes.py", "tests/capture/test_record.py"]
+OP_TESTS = ["tests/tf/test_routes.py", "tests/attach/test_record.py"]
 STEP_BENCHMARK = "--only record steps --models cnn --modes graph jit --seconds 10"
 
 # In seconds. TensorFlow's stages, where they run, come on top.

@@ -1,7 +1,7 @@
 // The scan kernel's argument: a list of tensors cut into tiles. Shared by the host and the device.
 #pragma once
 
-#include "core/record.h"
+#include "core/step_row.h"
 
 namespace probe::cuda {
 
@@ -24,11 +24,36 @@ static_assert(kTileBytes - 1 <= 0xffff, "unused_bytes holds any part of a tile")
 constexpr uint32_t kMaxTilesPerBatch = 0xffffffff;
 constexpr int kMaxTensorsPerBatch = 240;
 
+// A ring as its kernels see it, in device memory. What may change is here and not in a launch's
+// arguments, because a CUDA graph replays those as they were.
+struct RingState {
+  Limits limits;
+  int64_t every;     // 0 while it is closed, when no pointer here may be followed
+  int64_t* scratch;  // a batch's records, zero between launches
+  int64_t* steps;    // of each run
+  // In host memory. The rows before `published` are whole.
+  volatile int64_t* published;
+  int64_t *tags, *rows;
+  int64_t capacity;  // a power of two
+  int64_t written;
+  uint32_t finished_blocks;
+};
+
+// As ring::Call says, for one batch. With no `ring`, the records go to the batch's `records`.
+struct Append {
+  RingState* ring;
+  const double* padding;
+  Input loss, loss_scale;
+  int first_tag, run;
+  bool ends_step;
+};
+
 // Passed by value, so that a launch needs no copy to the device and can be captured in a graph.
 struct Batch {
   Limits limits;
   const int64_t* enabled;
   int64_t* records;
+  Append append;
   int tensor_count;
   uint32_t tile_count;
   TiledTensor tensors[kMaxTensorsPerBatch + 1];  // the entry after the last marks the end

@@ -24,12 +24,17 @@
   X(cuLaunchKernel)                              \
   X(cuMemAlloc)                                  \
   X(cuMemFree)                                   \
+  X(cuMemFreeHost)                               \
+  X(cuMemHostAlloc)                              \
+  X(cuMemcpyHtoDAsync)                           \
   X(cuMemcpyDtoH)                                \
   X(cuMemsetD32Async)                            \
   X(cuModuleGetFunction)                         \
   X(cuModuleLoadData)                            \
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
   X(cuPointerGetAttributes)                      \
+  X(cuStreamCreate)                              \
+  X(cuStreamDestroy)                             \
   X(cuStreamGetCtx)                              \
   X(cuStreamSynchronize)                         \
   X(cuThreadExchangeStreamCaptureMode)
@@ -68,6 +73,17 @@ class ContextScope {
     CUcontext popped;
     Driver::Get().cuCtxPopCurrent(&popped);
   }
+};
+
+// Loading and allocating are no stream work, but under a strict capture mode they could void a
+// graph being captured.
+class RelaxedCaptureScope {
+ public:
+  RelaxedCaptureScope() { PROBE_CU(cuThreadExchangeStreamCaptureMode, &mode_); }
+  ~RelaxedCaptureScope() { Driver::Get().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 }  // namespace probe::cuda

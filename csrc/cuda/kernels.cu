@@ -1,6 +1,6 @@
 // The kernels' entry points. They are found by name in the embedded fatbin: see module.cc.
+#include "cuda/append_block.cuh"
 #include "cuda/gather.h"
-#include "cuda/scan_block.cuh"
 
 namespace probe::cuda {
 
@@ -8,6 +8,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     probe_scan(const __grid_constant__ Batch batch) {
   __shared__ BlockState<LaneCounters> state;
   ScanBlock(batch, state);
+  AppendBlock(batch, state);
 }
 
 // Only probe.scan on an array with gaps comes here, so it is kept simple: a thread for each value.

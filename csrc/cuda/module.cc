@@ -11,16 +11,6 @@
 namespace probe::cuda {
 namespace {
 
-// Loading is no stream work, but under a strict capture mode it could void a graph being captured.
-class RelaxedCaptureScope {
- public:
-  RelaxedCaptureScope() { PROBE_CU(cuThreadExchangeStreamCaptureMode, &mode_); }
-  ~RelaxedCaptureScope() { Driver::Get().cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 CUmodule LoadFatbin() {
   CUmodule module;
   const CUresult result = Driver::Get().cuModuleLoadData(&module, Fatbin());

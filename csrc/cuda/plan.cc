@@ -21,7 +21,7 @@ std::vector<Batch> PlanBatches(const std::vector<Input>& inputs, const Limits& l
                                const int64_t* enabled, int64_t* records) {
   std::vector<Batch> batches;
   for (size_t next = 0; next < inputs.size();) {
-    Batch batch{limits, enabled, records + next * kRecordWidth, 0, 0, {}};
+    Batch batch{limits, enabled, records ? records + next * kRecordWidth : nullptr, {}, 0, 0, {}};
     for (; next < inputs.size() && batch.tensor_count < kMaxTensorsPerBatch; ++next) {
       const Input& input = inputs[next];
       const int64_t bytes = BytesOf(input, next);
@@ -33,7 +33,7 @@ std::vector<Batch> PlanBatches(const std::vector<Input>& inputs, const Limits& l
       batch.tile_count += static_cast<uint32_t>(tiles);
     }
     batch.tensors[batch.tensor_count].first_tile = batch.tile_count;
-    if (batch.tile_count > 0) batches.push_back(batch);
+    batches.push_back(batch);
   }
   return batches;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <exception>
 
+#include "cuda/gather.h"
 #include "cuda/module.h"
 #include "cuda/plan.h"
 
@@ -24,11 +25,21 @@ std::string Scan(const std::vector<Input>& inputs, const Limits& limits, const i
   PROBE_CU(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(records), 0, words, stream);
   for (const Batch& batch : batches) {
     const unsigned blocks = std::min(batch.tile_count, module.resident_blocks);
-    Launch(module.scan, blocks, kThreads, stream, batch);
+    if (blocks) Launch(module.scan, blocks, kThreads, stream, batch);
   }
   return "";
 } catch (const std::exception& error) {
   return error.what();
+}
+
+void LaunchNothing(void* stream_handle) try {
+  const auto stream = static_cast<CUstream>(stream_handle);
+  CUcontext context;
+  PROBE_CU(cuStreamGetCtx, stream, &context);
+  const ContextScope scope(context);
+  Launch(ModuleIn(context).gather, 1, kGatherThreads, stream, Gather{});
+} catch (const std::exception&) {
+  // There is nobody to tell, and nothing was to be done.
 }
 
 }  // namespace probe::cuda

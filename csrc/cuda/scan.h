@@ -15,4 +15,7 @@ namespace probe::cuda {
 std::string Scan(const std::vector<Input>& inputs, const Limits& limits, const int64_t* enabled,
                  int64_t* records, void* stream);
 
+// Queues a kernel that does nothing, if it can.
+void LaunchNothing(void* stream);
+
 }  // namespace probe::cuda

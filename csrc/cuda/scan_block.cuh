@@ -20,6 +20,13 @@ struct BlockState {
   uint32_t totals[kMinKey];
   unsigned long long keys[kSquares - kMinKey];
   double squares[kRecordWidth - kSquares];
+  // What the launch is to do. One thread finds that out, so that all agree though a ring closes.
+  Limits limits;
+  int64_t* records;
+  bool scans, is_ring_open;
+  // For append_block.cuh.
+  bool is_last;
+  double loss;
 };
 
 // The hot loop, a tile at a time: all of a thread's loads, then its counting. Other warps cover
@@ -177,12 +184,12 @@ __device__ __forceinline__ void Publish(BlockState<Counters>& state, uint32_t si
   }
 }
 
-// Adds `bytes` of one tensor to its record.
+// Adds `bytes` of the batch's tensor `index` to its record.
 template <class F, class Counters>
-__device__ __forceinline__ void ScanSegment(const char* data, uint32_t bytes, const Limits& limits,
-                                            int64_t* record, BlockState<Counters>& state) {
+__device__ __forceinline__ void ScanSegment(const char* data, uint32_t bytes, int index,
+                                            BlockState<Counters>& state) {
   constexpr bool kIsFloat64 = F::kDType == DType::kFloat64;
-  Tally<F> tally(limits.by_dtype[static_cast<int>(F::kDType)]);
+  Tally<F> tally(state.limits.by_dtype[static_cast<int>(F::kDType)]);
   SquareSum<F> squares;
   VisitWords<F>(data, bytes, [&](typename Tally<F>::Word word) {
     tally.Add(word, state.counters);
@@ -199,7 +206,7 @@ __device__ __forceinline__ void ScanSegment(const char* data, uint32_t bytes, co
     DepositSum(squares.Total(), state.squares[0]);
   }
   __syncthreads();  // the totals are whole, and the counters are clear
-  Publish(state, bytes / sizeof(typename F::Bits), record);
+  Publish(state, bytes / sizeof(typename F::Bits), state.records + index * kRecordWidth);
 }
 
 // The last tensor that starts at or before `tile`.
@@ -213,9 +220,21 @@ __device__ __forceinline__ int TensorAt(const Batch& batch, uint32_t tile) {
 }
 
 template <class Counters>
-__device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counters>& state) {
-  if (batch.enabled && *batch.enabled == 0) return;
+__device__ __forceinline__ void ReadOrders(const Batch& batch, BlockState<Counters>& state) {
+  const RingState* ring = batch.append.ring;
+  const int64_t every = ring ? ring->every : 1;
+  const int run = batch.append.run;
+  const bool is_due = every == 1 || (every && (run == kNoRun || ring->steps[run] % every == 0));
+  state.is_ring_open = ring && every;
+  state.scans = is_due && !(batch.enabled && *batch.enabled == 0);
+  state.records = ring ? ring->scratch : batch.records;
+  state.limits = ring ? ring->limits : batch.limits;
+  state.loss = 0;
+}
 
+template <class Counters>
+__device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counters>& state) {
+  if (threadIdx.x == kThreads - 1) ReadOrders(batch, state);
   for (int i = threadIdx.x; i < kRows * Counters::kCopies; i += kThreads) {
     state.counters.counts[i / Counters::kCopies][i % Counters::kCopies] = 0;
   }
@@ -223,6 +242,7 @@ __device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counter
   if (threadIdx.x < kSquares - kMinKey) state.keys[threadIdx.x] = 0;
   if (threadIdx.x < kRecordWidth - kSquares) state.squares[threadIdx.x] = 0;
   __syncthreads();  // the state is clear
+  if (!state.scans) return;
 
   uint32_t tile = uint64_t{batch.tile_count} * blockIdx.x / gridDim.x;
   const uint32_t block_end = uint64_t{batch.tile_count} * (blockIdx.x + 1) / gridDim.x;
@@ -236,19 +256,18 @@ __device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counter
     const char* data = tensor.data + uint64_t{tile - tensor.first_tile} * kTileBytes;
     tile += tiles;
     const uint32_t bytes = tiles * kTileBytes - (tile == tensor_end ? tensor.unused_bytes : 0);
-    int64_t* record = batch.records + index * kRecordWidth;
     switch (static_cast<DType>(tensor.dtype)) {
       case DType::kFloat16:
-        ScanSegment<Float16>(data, bytes, batch.limits, record, state);
+        ScanSegment<Float16>(data, bytes, index, state);
         break;
       case DType::kBFloat16:
-        ScanSegment<BFloat16>(data, bytes, batch.limits, record, state);
+        ScanSegment<BFloat16>(data, bytes, index, state);
         break;
       case DType::kFloat32:
-        ScanSegment<Float32>(data, bytes, batch.limits, record, state);
+        ScanSegment<Float32>(data, bytes, index, state);
         break;
       case DType::kFloat64:
-        ScanSegment<Float64>(data, bytes, batch.limits, record, state);
+        ScanSegment<Float64>(data, bytes, index, state);
         break;
     }
   }

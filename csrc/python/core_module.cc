@@ -1,4 +1,4 @@
-// probe._lib._core: scanning host arrays, and packing records.
+// probe._lib._core: scanning host arrays, the rings, and packing records.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -8,14 +8,14 @@
 #include <thread>
 
 #include "cpu/scan.h"
+#include "python/arrays.h"
+#include "python/ring_bindings.h"
 #include "storage/packing.h"
 
 namespace py = pybind11;
 
 namespace probe {
 namespace {
-
-using Int64Array = py::array_t<int64_t, py::array::c_style>;
 
 cpu::Kernel KernelNamed(const std::string& name) {
   for (const cpu::InstructionSet& set : cpu::SupportedInstructionSets()) {
@@ -80,12 +80,6 @@ py::list Take(storage::Packer& packer) {
   return segments;
 }
 
-Int64Array Adopt(std::vector<int64_t>&& values) {
-  auto* owned = new std::vector<int64_t>(std::move(values));
-  const py::capsule owner(owned, [](void* v) { delete static_cast<std::vector<int64_t>*>(v); });
-  return Int64Array(owned->size(), owned->data(), owner);
-}
-
 py::tuple Unpack(const std::vector<std::string_view>& segments, int version,
                  const std::vector<int64_t>& first_positions, size_t expected_rows) {
   std::vector<int64_t> positions, records;
@@ -119,4 +113,5 @@ PYBIND11_MODULE(_core, module) {
       .def("add_steps", AddSteps)
       .def("take", Take);
   module.def("unpack", Unpack);
+  BindRing(module);
 }

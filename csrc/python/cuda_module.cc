@@ -83,5 +83,5 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("self_test", &SelfTest, ReleaseGil(), "Checks the first GPU and describes it.");
   module.def("enqueue", &Enqueue, ReleaseGil(), py::arg("tensors"), py::arg("limits"),
              py::arg("records"), py::arg("stream"), py::arg("enabled") = 0,
-             "What the TensorFlow op and the XLA handler call, on (address, size, dtype) triples.");
+             "Queues a scan of (address, size, dtype) triples.");
 }

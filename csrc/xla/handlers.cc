@@ -1,13 +1,11 @@
-// XLA custom-call handlers. They link no TensorFlow, so one binary serves several versions, and
-// JAX.
+// XLA custom-call handlers, which do what the op does. They link no TensorFlow, so one binary
+// serves several versions, and JAX.
 //
-// Operands: an s64 `enabled`, then the tensors. Attribute: `limits`. Result: s64[n, kRecordWidth].
-#include "cpu/scan.h"
+// Operands: a turn, then the site's operands (ring/site.h), then the f64 padding of each tensor if
+// the attribute `padded` is 1. The result must alias the turn. Its value is never used: XLA orders
+// calls only by their data, so each takes the result of the one before.
+#include "ring/site.h"
 #include "xla/ffi/api/ffi.h"
-
-#ifdef PROBE_WITH_CUDA
-#include "cuda/scan.h"
-#endif
 
 #define PROBE_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -15,64 +13,58 @@ namespace probe {
 namespace {
 
 namespace ffi = xla::ffi;
-using Enabled = ffi::Buffer<ffi::S64>;
-using Words = ffi::Span<const int64_t>;
-using Records = ffi::ResultBuffer<ffi::S64>;
+using NextTurn = ffi::Result<ffi::AnyBuffer>;
 
-ffi::Error ReadInputs(const ffi::RemainingArgs& tensors, Words limits, Records& records,
-                      std::vector<Input>& inputs) {
-  if (limits.size() != kLimitWords || records->element_count() != tensors.size() * kRecordWidth) {
-    return ffi::Error::InvalidArgument("probe: the limits or the result have the wrong size");
+std::optional<DType> DTypeOf(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F16:
+      return DType::kFloat16;
+    case ffi::BF16:
+      return DType::kBFloat16;
+    case ffi::F32:
+      return DType::kFloat32;
+    case ffi::F64:
+      return DType::kFloat64;
+    default:
+      return std::nullopt;
   }
-  inputs.reserve(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    auto tensor = tensors.get<ffi::AnyBuffer>(i);
-    if (tensor.has_error()) return tensor.error();
-    DType dtype;
-    switch (tensor->element_type()) {
-      case ffi::F16:
-        dtype = DType::kFloat16;
-        break;
-      case ffi::BF16:
-        dtype = DType::kBFloat16;
-        break;
-      case ffi::F32:
-        dtype = DType::kFloat32;
-        break;
-      case ffi::F64:
-        dtype = DType::kFloat64;
-        break;
-      default:
-        return ffi::Error::InvalidArgument("probe: tensor " + std::to_string(i) +
-                                           " is not float16, bfloat16, float32 or float64");
+}
+
+ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& arguments, int64_t site,
+                  bool padded) {
+  std::vector<Input> operands;
+  operands.reserve(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    auto buffer = arguments.get<ffi::AnyBuffer>(i);
+    if (buffer.has_error()) return buffer.error();
+    const std::optional<DType> dtype = DTypeOf(*buffer);
+    if (!dtype) {
+      return ffi::Error::InvalidArgument("probe: operand " + std::to_string(i) +
+                                         " is not float16, bfloat16, float32 or float64");
     }
-    inputs.push_back(
-        {tensor->untyped_data(), static_cast<int64_t>(tensor->element_count()), dtype});
+    operands.push_back(
+        {buffer->untyped_data(), static_cast<int64_t>(buffer->element_count()), *dtype});
   }
+  const double* padding = nullptr;
+  if (padded && !operands.empty()) {
+    padding = static_cast<const double*>(operands.back().data);
+    operands.pop_back();
+  }
+  ring::Record(site, std::move(operands), padding, executor);
   return ffi::Error::Success();
 }
 
-ffi::Error ScanOnHost(ffi::ThreadPool pool, Enabled enabled, ffi::RemainingArgs tensors,
-                      Words limits, Records records) {
-  if (!*enabled.typed_data()) return ffi::Error::Success();
-  std::vector<Input> inputs;
-  if (ffi::Error error = ReadInputs(tensors, limits, records, inputs); error.failure())
-    return error;
+ffi::Error RecordOnHost(ffi::ThreadPool pool, ffi::AnyBuffer, ffi::RemainingArgs arguments,
+                        int64_t site, int64_t padded, NextTurn) {
   const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
-  cpu::Scan(inputs, LimitsFromWords(limits.begin()), records->typed_data(),
-            {static_cast<int>(pool.num_threads()), schedule});
-  return ffi::Error::Success();
+  const cpu::Pool threads{static_cast<int>(pool.num_threads()), schedule};
+  return Record({false, nullptr, threads}, arguments, site, padded);
 }
 
 #ifdef PROBE_WITH_CUDA
-ffi::Error ScanOnCuda(void* stream, Enabled enabled, ffi::RemainingArgs tensors, Words limits,
-                      Records records) {
-  std::vector<Input> inputs;
-  if (ffi::Error error = ReadInputs(tensors, limits, records, inputs); error.failure())
-    return error;
-  const std::string error = cuda::Scan(inputs, LimitsFromWords(limits.begin()),
-                                       enabled.typed_data(), records->typed_data(), stream);
-  return error.empty() ? ffi::Error::Success() : ffi::Error::Internal("probe: " + error);
+ffi::Error RecordOnCuda(void* stream, ffi::AnyBuffer, ffi::RemainingArgs arguments, int64_t site,
+                        int64_t padded, NextTurn) {
+  return Record({true, stream, {}}, arguments, site, padded);
 }
 #endif
 
@@ -80,16 +72,17 @@ template <class Context>
 auto Signature() {
   return ffi::Ffi::Bind()
       .Ctx<Context>()
-      .template Arg<Enabled>()
+      .template Arg<ffi::AnyBuffer>()
       .RemainingArgs()
-      .template Attr<Words>("limits")
-      .template Ret<ffi::Buffer<ffi::S64>>();
+      .template Attr<int64_t>("site")
+      .template Attr<int64_t>("padded")
+      .template Ret<ffi::AnyBuffer>();
 }
 
 // Returns an empty string, or XLA's reason for refusing.
 std::string Register(XLA_FFI_Api* api, const char* name, const char* platform,
-                     XLA_FFI_Handler* handler) {
-  XLA_FFI_Error* error = ffi::Ffi::RegisterStaticHandler(api, name, platform, handler);
+                     XLA_FFI_Handler* handler, XLA_FFI_Handler_Traits traits = 0) {
+  XLA_FFI_Error* error = ffi::Ffi::RegisterStaticHandler(api, name, platform, handler, traits);
   if (!error) return "";
   std::string message = ffi::internal::GetErrorMessage(api, error);
   ffi::internal::DestroyError(api, error);
@@ -98,20 +91,26 @@ std::string Register(XLA_FFI_Api* api, const char* name, const char* platform,
 
 }  // namespace
 
-PROBE_EXPORT XLA_FFI_Error* ProbeScanHost(XLA_FFI_CallFrame* frame);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeScanHost, ScanOnHost, Signature<ffi::ThreadPool>());
+PROBE_EXPORT XLA_FFI_Error* ProbeRecordHost(XLA_FFI_CallFrame* frame);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeRecordHost, RecordOnHost, Signature<ffi::ThreadPool>());
 
 #ifdef PROBE_WITH_CUDA
-PROBE_EXPORT XLA_FFI_Error* ProbeScanCuda(XLA_FFI_CallFrame* frame);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeScanCuda, ScanOnCuda, Signature<ffi::PlatformStream<void*>>());
+// Without the trait, the call would cut XLA's CUDA graph in two.
+PROBE_EXPORT XLA_FFI_Error* ProbeRecordCuda(XLA_FFI_CallFrame* frame);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeRecordCuda, RecordOnCuda,
+                              Signature<ffi::PlatformStream<void*>>(),
+                              {ffi::Traits::kCmdBufferCompatible});
 #endif
 
 // Registers every handler that was built, under `name`. Returns "" or what went wrong.
 PROBE_EXPORT const char* ProbeRegister(XLA_FFI_Api* api, const char* name) {
   static std::string error;
-  error = Register(api, name, "Host", ProbeScanHost);
+  error = Register(api, name, "Host", ProbeRecordHost);
 #ifdef PROBE_WITH_CUDA
-  if (error.empty()) error = Register(api, name, "CUDA", ProbeScanCuda);
+  if (error.empty()) {
+    error = Register(api, name, "CUDA", ProbeRecordCuda,
+                     XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE);
+  }
 #endif
   return error.c_str();
 }

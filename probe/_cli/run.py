@@ -19,7 +19,7 @@ from probe._recording.options import Options, check_options
 from probe._run import data_of
 
 if TYPE_CHECKING:
-    from probe._capture.script import ScriptWatch
+    from probe._attach.script import ScriptWatch
 
 HELP = "record an unmodified training script"
 
@@ -73,7 +73,7 @@ class _Attachment:
 
     def _attach(self, package: ModuleType) -> None:
         with self._warn.on_failure(f"attach to {package.__name__}"):
-            from probe._capture.script import ScriptWatch
+            from probe._attach.script import ScriptWatch
 
             self._watch = self._watch or ScriptWatch(self._options, self._explains)
             self._watch.watch(package)

@@ -73,7 +73,7 @@ def overhead(
         watched = warmed_up(WATCHED)
         if not variants.has_recorded:
             raise ValueError("step neither calls Probe.record nor applies a Keras optimizer")
-        upkeep = Upkeep(session)
+        upkeep = Upkeep(session.pipeline)
         contenders[WATCHED] = lambda: upkeep.after_step(watched())
         times = interleave(contenders, seconds=seconds, min_rounds=_MIN_ROUNDS)
         times[WATCHED] += upkeep.seconds_per_step()

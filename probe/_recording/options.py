@@ -26,16 +26,16 @@ class Options:
     stop_on_error: bool
     tensorboard: Path | None
 
-    def taps(self, layer_name: str) -> bool:
-        pattern = self.activations
-        if isinstance(pattern, bool):
-            return pattern
-        if isinstance(pattern, str) and fnmatch.fnmatchcase(layer_name, pattern):
-            return True
-        try:
-            return re.search(pattern, layer_name) is not None
-        except re.error:
-            return False  # a glob, such as "*_relu"
+
+def is_tapped(pattern: Activations, layer_name: str) -> bool:
+    if isinstance(pattern, bool):
+        return pattern
+    if isinstance(pattern, str) and fnmatch.fnmatchcase(layer_name, pattern):
+        return True
+    try:
+        return re.search(pattern, layer_name) is not None
+    except re.error:
+        return False  # a glob, such as "*_relu"
 
 
 def check_options(

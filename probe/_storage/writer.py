@@ -149,6 +149,9 @@ class StreamWriter:
         else:
             self.add_dropped(len(table))
 
+    def close(self) -> None:
+        self.flush()
+
     def _remember(self, length: int) -> None:
         part = self._sink.parts[-1]
         with part.reading() as read:

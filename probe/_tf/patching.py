@@ -76,3 +76,8 @@ class Patches:
 
     def __exit__(self, *exception: object) -> None:
         self.remove_all()
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    """One argument of an intercepted call, however it was passed; None if it was not."""
+    return kwargs.get(name, args[position] if position < len(args) else None)

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from probe._core.native import library_path
-from tests.cuda.tools import cuda_module_path, find_program, require, run
+from tests.cuda.tools import find_program, kernels_path, require, run
 
 BEFORE_BLACKWELL = {60, 70, 75, 80, 86, 89, 90}
 # For each dtype's hot loop on sm_90: (values counted, loads, most instructions for a value).
@@ -57,17 +56,17 @@ def assert_fit_for_hopper(path):
 
 
 def test_the_installed_libraries_hold_every_architecture_and_ptx():
-    for path in filter(None, [cuda_module_path(), library_path("libprobe_xla.so")]):
-        assert archs_in(path) >= BEFORE_BLACKWELL
-        assert "sm_90.ptx" in cuobjdump("--list-ptx", path)
+    path = kernels_path()
+    assert archs_in(path) >= BEFORE_BLACKWELL
+    assert "sm_90.ptx" in cuobjdump("--list-ptx", path)
 
 
 def test_the_installed_kernel_loads_16_bytes_and_spills_nothing():
-    assert_fit_for_hopper(cuda_module_path())
+    assert_fit_for_hopper(kernels_path())
 
 
 def test_the_oldest_card_reads_the_kernels_argument_in_place():
-    usage = cuobjdump("-arch", "sm_60", "-fun", "probe_scan", "-res-usage", cuda_module_path())
+    usage = cuobjdump("-arch", "sm_60", "-fun", "probe_scan", "-res-usage", kernels_path())
     assert re.search(r"STACK:0 \S+ LOCAL:0", usage), usage
 
 

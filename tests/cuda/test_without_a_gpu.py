@@ -14,12 +14,12 @@ from probe._scan import device
 from probe._scan.device_view import view_of
 from tests.cuda import checks
 from tests.cuda.emulated_gpu import InterfaceArray
-from tests.cuda.tools import cuda_module_path, require, run
+from tests.cuda.tools import kernels_path, require, run
 
 
 @pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has a driver")
 def test_no_driver_is_an_error_with_a_remedy():
-    cuda_module_path()
+    kernels_path()
     usable, line = device.cuda_status()
     assert not usable
     assert "sm_90" in line

@@ -23,13 +23,15 @@ def require(found, reason):
     return found
 
 
-def cuda_module_path():
+def kernels_path():
+    """The library that holds the fatbin."""
     path = library_path("_cuda" + sysconfig.get_config_var("EXT_SUFFIX"))
-    return require(path, "probe was built without its CUDA kernels")
+    require(path, "probe was built without its CUDA kernels")
+    return library_path("libprobe_runtime.so")
 
 
 def require_stand_in():
-    cuda_module_path()
+    kernels_path()
     require(platform.machine() == "x86_64", "the stand-in GPU needs x86-64")
     require(shutil.which("g++"), "g++ is not installed")
     require(importlib.util.find_spec("tensorflow"), "the stand-in GPU needs TensorFlow's headers")

@@ -14,6 +14,7 @@ from probe._explain.trace.program import Value, upstream
 from probe._explain.trace.step import Objective, Step
 from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Cause, Harm, Remedy, Symptom
+from probe._tf.private.keras_parts import optimizer_name
 
 
 def place(step: Step, objective: Objective | None = None) -> Cause:
@@ -81,4 +82,10 @@ def collapsed_scale(exam: Examination) -> Iterator[Finding]:
                 "starting scale."
             )
             fix = "remove what makes the gradients non-finite, then restart with a new optimizer."
-            yield diagnosis("error", "loss-scale-collapsed", Cause(optimizer=scaler.name), why, fix)
+            yield diagnosis(
+                "error",
+                "loss-scale-collapsed",
+                Cause(optimizer=optimizer_name(scaler.optimizer.inner_optimizer)),
+                why,
+                fix,
+            )

@@ -16,7 +16,7 @@ from probe._explain.search.scales import scale_factors
 from probe._explain.trace.program import Value, downstream, upstream
 from probe._explain.trace.step import Gradient, Objective, Step
 from probe._findings.finding import Finding, Severity, diagnosis
-from probe._tf.private.keras_parts import Scaler
+from probe._tf.private.loss_scales import LossScale
 
 _CLIPPING = {"Minimum", "Maximum", "ClipByValue", "L2Loss", "Sqrt", "Rsqrt", "EuclideanNorm"}
 _COPIES = {"Identity", "IdentityN", "Placeholder"}
@@ -96,7 +96,7 @@ def _is_by_the_book(step: Step, objective: Objective) -> bool:
     return len(outside) == expected and all(node.origin.unscales for node in outside)
 
 
-def _vary_scale(replayer: Replayer, reference: Result, scaler: Scaler) -> Finding | None:
+def _vary_scale(replayer: Replayer, reference: Result, scaler: LossScale) -> Finding | None:
     step = replayer.step
     variable = step.variable(scaler.variable)
     if variable is None or not step.objectives:

@@ -15,7 +15,7 @@ from probe._explain.replay.kernels import to_numpy
 from probe._explain.replay.replayer import Replayer, Result
 from probe._explain.trace.program import Value, upstream
 from probe._explain.trace.step import Factor, Objective, Variable
-from probe._tf.private.keras_parts import Scaler
+from probe._tf.private.loss_scales import LossScale
 
 _HALVINGS_A_TRY = 4
 _LOWEST_TRIED = 2.0**-24
@@ -57,7 +57,7 @@ def find_scales(replayer: Replayer, reference: Result) -> list[Scale]:
     return scales
 
 
-def restart_collapsed(replayer: Replayer) -> tuple[Replayer, list[tuple[Scaler, float]]]:
+def restart_collapsed(replayer: Replayer) -> tuple[Replayer, list[tuple[LossScale, float]]]:
     """At a scale near zero everything underflows, which hides what drove the scale there.
 
     Gives the scale at which each restarted scaler was found.

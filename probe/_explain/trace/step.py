@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from probe._explain.trace.capture import Trace
 from probe._explain.trace.program import Node, Program, Value, downstream, source, upstream
-from probe._tf.private import keras_parts, tracing
+from probe._tf.private import tracing
+from probe._tf.private.loss_scales import loss_scale_of
 from probe._tf.private.variables import (
     handles_of,
     optimizer_variables,
@@ -86,7 +87,7 @@ class Step:
         self.losses = [objective.loss for objective in self.objectives] or self.returned
         if trace.error and not self.losses:
             self.losses = self.model_outputs
-        self.scalers = [s for s in map(keras_parts.scaler_of, notes.optimizers.values()) if s]
+        self.scalers = [s for s in map(loss_scale_of, notes.optimizers.values()) if s]
         self.halves = frozenset(node for node in self.program.nodes if node.half)
 
     def variable(self, live: Any) -> Variable | None:

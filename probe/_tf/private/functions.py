@@ -12,9 +12,12 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.polymorphic_function import autograph_util, polymorphic_function
 from tensorflow.python.framework import function_def_to_graph
 
+FUNCTION = polymorphic_function.Function
+"""The class of a tf.function."""
+
 
 def is_tf_function(candidate: Any) -> bool:
-    return isinstance(candidate, polymorphic_function.Function)
+    return isinstance(candidate, FUNCTION)
 
 
 def is_compiled(function: Any) -> bool:

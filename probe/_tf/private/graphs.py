@@ -1,23 +1,26 @@
-"""Graphs, tapes, replicas and XLA."""
+"""Graphs, tapes and replicas."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.core.function import trace_type
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api
 from tensorflow.python.eager import context, record
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
+from tensorflow.python.saved_model import save_context
 
 NAME_SCOPE = "numerics_probe"
 """Holds every op that recording adds."""
 
 F = TypeVar("F", bound=Callable[..., Any])
-_CALLS = ("StatefulPartitionedCall", "While", "If", "Case")
 
 
 def unconverted(function: F) -> F:
@@ -69,27 +72,6 @@ def captured(handle: tf.Tensor) -> tf.Tensor:
     return handle if graph is None else graph.capture(handle)
 
 
-def chain_calls(graph: tf.Graph, last: tf.Operation | None, handle: tf.Tensor) -> Any:
-    """Make the calls, conds and loops built since `last` run in turn, if they may use `handle`.
-
-    Gives the new last. A gradient gets its variables as outputs of the forward op, and TensorFlow
-    does not order it by those.
-    """
-
-    here = next((inner for outer, inner in graph.captures if outer is handle), None)
-
-    def may_use(tensor: tf.Tensor) -> bool:
-        return tensor is here or (tensor.dtype == tf.resource and tensor.op.type != "Placeholder")
-
-    operations = graph.get_operations()
-    for operation in operations[operations.index(last) + 1 if last else 0 :]:
-        if operation.type in _CALLS and any(map(may_use, operation.inputs)):
-            if last is not None:
-                operation._add_control_input(last)
-            last = operation
-    return last
-
-
 def before_each_call(graph: Any, action: Callable[[], None]) -> None:
     """Run `action` in the caller's thread whenever `graph`, or one that calls it, is launched."""
 
@@ -104,19 +86,27 @@ def before_each_call(graph: Any, action: Callable[[], None]) -> None:
     _capture_by_reference(graph, id(action), no_inputs, [])
 
 
-def asked_at_each_call(graph: tf.Graph, question: Callable[[], bool], name: str) -> tf.Tensor:
-    """A scalar int64 in `graph` that holds the answer at the time `graph` is called or inlined."""
+def asked_at_each_call(graph: tf.Graph, question: Callable[[], bool], device: str) -> tf.Tensor:
+    """A float64 1 or 0 in `graph`: the answer at the time that `graph` is called or inlined."""
     with graph.as_default(), tf.control_dependencies(None):
-        answer = tf.compat.v1.placeholder(tf.int64, [], name)
-    with tf.init_scope():
-        made = [tf.constant(value, tf.int64) for value in (0, 1)]  # slow to make at every call
+        answer = tf.compat.v1.placeholder(tf.float64, [], NAME_SCOPE)
 
     def ask() -> tf.Tensor:
-        value = int(question())
-        return made[value] if tf.executing_eagerly() else tf.constant(value, tf.int64)
+        return number_on(device, float(question()))
 
     _capture_by_reference(graph, object(), ask, answer)
     return answer
+
+
+def number_on(device: str, value: float) -> tf.Tensor:
+    """A float64 that costs no copy to the device when it is used again."""
+    return _placed(device, value) if tf.executing_eagerly() else tf.constant(value, tf.float64)
+
+
+@functools.lru_cache(maxsize=64)
+def _placed(device: str, value: float) -> tf.Tensor:
+    with tf.device(device):
+        return tf.identity(tf.constant(value, tf.float64))
 
 
 def _capture_by_reference(graph: Any, key: Any, value: Callable[[], Any], inner: Any) -> None:
@@ -135,23 +125,42 @@ def replica_id() -> int:
     return int(replica._replica_id_in_sync_group)
 
 
-def xla_call_module(module: str, inputs: Sequence[tf.Tensor], shape: list[int]) -> tf.Tensor:
-    """Run StableHLO text that gives one int64 tensor."""
-    (result,) = gen_xla_ops.xla_call_module(
-        inputs,
-        version=9,
-        module=module,
-        Sout=[shape],
-        Tout=[tf.int64],
-        platforms=["CPU"],
-        disabled_checks=["platform"],
+def cluster() -> str | None:
+    """Describes the workers of the strategy in force, if it has several."""
+    with contextlib.suppress(AttributeError):
+        jobs = tf.distribute.get_strategy().cluster_resolver.cluster_spec().as_dict()
+        if sum(map(len, jobs.values())) > 1:
+            return repr(sorted(jobs.items()))
+    return None
+
+
+def is_saving() -> bool:
+    """Whether a function is being traced for a SavedModel, which must run without probe."""
+    return save_context.in_save_context()
+
+
+def with_gradient(tensor: tf.Tensor, backward: Callable[[Any], Any]) -> tf.Tensor:
+    """An equal tensor, whose gradient goes through `backward`.
+
+    Not tf.custom_gradient, which would keep the graph and all its variables for good.
+    """
+    with untaped():
+        result = tf.identity(tensor)
+    record.record_operation(
+        "ProbeTap",
+        [result],
+        [tensor],
+        lambda gradient: [backward(gradient)],
+        lambda tangent: [tangent],
     )
+    if not tf.executing_eagerly():
+        result.op._gradient_function = lambda op, gradient: backward(gradient)
     return result
 
 
-def xla_padded(vector: tf.Tensor) -> tf.Tensor:
-    """Under XLA, the whole buffer of a vector whose length depends on data."""
-    return gen_xla_ops.xla_remove_dynamic_dimension_size(vector, 0)
+def as_autograph_would(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For calling `function` from one that is `unconverted`, as if that were not in between."""
+    return api.tf_convert(function, ag_ctx.control_status_ctx(), convert_by_default=False)
 
 
 def untaped() -> AbstractContextManager[None]:
@@ -177,3 +186,10 @@ def is_within(graph: tf.Graph | None) -> bool:
 def untraced_copy(function: Any) -> Any:
     """A tf.function like this one, which has yet to be traced."""
     return function._clone(function.python_function)
+
+
+def has_seeded_random_ops() -> bool:
+    """Whether the graph being traced has an op that counts its draws from a fixed seed."""
+    graph = current_graph()
+    operations = graph.get_operations() if graph is not None else []
+    return any("seed2" in op.node_def.attr and op.get_attr("seed2") for op in operations)

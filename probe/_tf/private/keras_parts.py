@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
-
-from probe._tf.private.graphs import untraced_copy
 
 PACKAGES = ("keras", "tf_keras")
 _CARRIED = ("_keras_mask", "_keras_logits")
@@ -40,21 +37,6 @@ def _descendants(cls: type) -> Iterator[type]:
     for child in children:
         yield child
         yield from _descendants(child)
-
-
-def loss_scale(optimizer: Any) -> Any:
-    """What `optimizer` would multiply a loss by now: a number or a tensor."""
-    if hasattr(optimizer, "get_scaled_loss"):
-        return tf.identity(optimizer.loss_scale)
-    if hasattr(optimizer, "initial_scale"):
-        if not optimizer.built:
-            return optimizer.initial_scale
-        return tf.identity(optimizer.dynamic_scale)
-    return getattr(optimizer, "loss_scale_factor", None) or 1.0
-
-
-def skips_nonfinite_steps(optimizer: Any) -> bool:
-    return hasattr(optimizer, "initial_scale") and getattr(optimizer, "dynamic", True)
 
 
 def known_variables(optimizer: Any) -> list[Any]:
@@ -109,36 +91,16 @@ def has_stock_train_step(model: Any) -> bool:
     return getattr(model.train_step, "__module__", "").partition(".")[0] in PACKAGES
 
 
-def forget_train_step_traces(model: Any) -> Callable[[], object]:
-    """If `train_step` is a tf.function, stand a fresh one in for it. Gives the way back."""
-    step, attributes = model.train_step, vars(model)
-    if not hasattr(step, "python_function"):
-        return lambda: None
-    was_own = "train_step" in attributes
-    attributes["train_step"] = untraced_copy(step)
-    return lambda: attributes.update(train_step=step) if was_own else attributes.pop("train_step")
-
-
-@dataclass(frozen=True)
-class Scaler:
-    """The loss scaling of a Keras optimizer. `variable` is None where the scale is fixed."""
-
-    name: str
-    initial: float
-    variable: Any
-    unscales_itself: bool
-
-
-def scaler_of(optimizer: Any) -> Scaler | None:
-    name = optimizer_name(getattr(optimizer, "inner_optimizer", optimizer))
-    if hasattr(optimizer, "get_scaled_loss"):
-        variable = getattr(optimizer._loss_scale, "current_loss_scale", None)
-        return Scaler(name, float(optimizer.initial_scale), variable, unscales_itself=False)
-    if hasattr(optimizer, "inner_optimizer"):
-        variable = getattr(optimizer, "dynamic_scale", None)
-        return Scaler(name, float(optimizer.initial_scale), variable, unscales_itself=True)
-    factor = getattr(optimizer, "loss_scale_factor", None)
-    return None if factor is None else Scaler(name, float(factor), None, unscales_itself=True)
+def require_tensorflow_backend(model: Any = None) -> None:
+    """For a Keras 3 model; with no `model`, for any that this process could be given."""
+    keras = sys.modules.get("keras")
+    if keras is None or not hasattr(keras, "backend") or keras.backend.backend() == "tensorflow":
+        return
+    if isinstance(model, keras.Layer) or (model is None and "tf_keras" not in sys.modules):
+        raise RuntimeError(
+            f"probe needs Keras's TensorFlow backend, and Keras is on {keras.backend.backend()}; "
+            "set KERAS_BACKEND=tensorflow before importing keras"
+        )
 
 
 def optimizer_name(optimizer: Any) -> str:

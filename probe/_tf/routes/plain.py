@@ -8,21 +8,18 @@ import tensorflow as tf
 
 from probe._core import formats, record
 
+Limits = Sequence[int | tf.Tensor]
+
 _INTEGERS = {2: tf.int16, 4: tf.int32, 8: tf.int64}
 # Temporaries take tens of bytes for each value, so a larger tensor is scanned in slices.
 _SLICE = 1 << 24
 
 
-def scan(tensors: Sequence[tf.Tensor], limits: tuple[int, ...], enabled: tf.Tensor) -> tf.Tensor:
-    def records() -> tf.Tensor:
-        return tf.stack([_scan_one(tensor, limits) for tensor in tensors])
-
-    if tf.get_static_value(enabled):
-        return records()
-    return tf.cond(enabled > 0, records, lambda: tf.zeros([len(tensors), record.WIDTH], tf.int64))
+def scan(tensors: Sequence[tf.Tensor], limits: Limits) -> tf.Tensor:
+    return tf.stack([_scan_one(tensor, limits) for tensor in tensors])
 
 
-def _scan_one(tensor: tf.Tensor, limits: tuple[int, ...]) -> tf.Tensor:
+def _scan_one(tensor: tf.Tensor, limits: Limits) -> tf.Tensor:
     code = formats.dtype_code(tensor.dtype.name, "a tensor")
     source, thresholds = formats.SOURCES[code], limits[3 * code : 3 * code + 3]
     bits = tf.reshape(tf.bitcast(tensor, _INTEGERS[tensor.dtype.size]), [-1])
@@ -50,7 +47,7 @@ def _merge(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     )
 
 
-def _record(bits: tf.Tensor, source: formats.Format, thresholds: tuple[int, ...]) -> tf.Tensor:
+def _record(bits: tf.Tensor, source: formats.Format, thresholds: Limits) -> tf.Tensor:
     magnitude = tf.bitwise.bitwise_and(tf.cast(bits, tf.int64), _int64(bits.dtype.max))
     infinity = formats.infinity_magnitude(source)
     is_live = (magnitude > 0) & (magnitude < infinity)

@@ -27,6 +27,8 @@ inline uint4 __ldg(const uint4* address) {
   return {address->x, address->y, address->z, address->w};
 }
 
+inline int64_t __ldcg(const int64_t* address) { return *address; }
+
 inline void __syncthreads() { emulator::WaitForBlock(); }
 
 // Other threads of the host may be reading pinned memory.

@@ -1,0 +1,69 @@
+#include "python/ring_bindings.h"
+
+#include <pybind11/stl.h>
+
+#include <array>
+
+#include "python/arrays.h"
+#include "ring/host_ring.h"
+#include "ring/site.h"
+
+#ifdef PROBE_WITH_CUDA
+#include "cuda/ring.h"
+#endif
+
+namespace py = pybind11;
+
+namespace probe {
+namespace {
+
+using ring::Ring;
+using ring::Site;
+
+std::shared_ptr<Ring> NewRing(bool on_gpu) {
+  if (!on_gpu) return ring::NewHostRing();
+#ifdef PROBE_WITH_CUDA
+  return cuda::NewRing();
+#else
+  throw std::runtime_error("it was built without a GPU kernel");
+#endif
+}
+
+void Open(Ring& ring, const std::array<int64_t, kLimitWords>& limits, int64_t every,
+          int64_t capacity) {
+  ring.Open(LimitsFromWords(limits.data()), every, capacity);
+}
+
+py::tuple Take(Ring& ring) {
+  ring::Rows taken = ring.Take();
+  return py::make_tuple(Adopt(std::move(taken.rows)), Adopt(std::move(taken.tags)),
+                        taken.lost_before);
+}
+
+std::unique_ptr<Site> NewSite(std::shared_ptr<Ring> ring, int first_tag, int tensors, int run,
+                              bool ends_step, bool is_fleeting) {
+  const ring::Layout layout{first_tag, tensors, run, ends_step};
+  return std::make_unique<Site>(std::move(ring), layout, is_fleeting);
+}
+
+}  // namespace
+
+void BindRing(py::module_& module) {
+  using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+  py::class_<Ring, std::shared_ptr<Ring>>(module, "Ring", py::module_local())
+      .def(py::init(&NewRing), py::arg("on_gpu"))
+      .def("open", Open, ReleaseGil())
+      .def("set_step", &Ring::SetStep, ReleaseGil())
+      .def("unread", &Ring::Unread)
+      .def("take", Take)
+      .def("close", &Ring::Close, ReleaseGil())
+      .def("release", &Ring::Release, ReleaseGil())
+      .def("take_complaint", &Ring::TakeComplaint);
+  py::class_<Site>(module, "Site", py::module_local())
+      .def(py::init(&NewSite), py::arg("ring"), py::arg("first_tag"), py::arg("tensors"),
+           py::arg("run"), py::arg("ends_step"), py::arg("is_fleeting") = false)
+      .def_property_readonly("id", &Site::id)
+      .def("set_run", &Site::SetRun);
+}
+
+}  // namespace probe

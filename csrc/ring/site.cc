@@ -1,0 +1,98 @@
+#include "ring/site.h"
+
+#include <random>
+#include <stdexcept>
+#include <unordered_map>
+
+#ifdef PROBE_WITH_CUDA
+#include "cuda/scan.h"
+#endif
+
+namespace probe::ring {
+namespace {
+
+struct Entry {
+  std::shared_ptr<Ring> ring;
+  Layout layout;
+};
+
+struct Registry {
+  std::mutex mutex;
+  std::unordered_map<int64_t, Entry> entries;
+  std::vector<int64_t> given_back;
+  int64_t fleeting = 0;
+  std::mt19937_64 random{std::random_device()() * 0x9e3779b97f4a7c15 + std::random_device()()};
+};
+// Never destroyed: a framework's threads can still be running steps while the process exits.
+Registry& registry = *new Registry;
+
+constexpr int64_t kFirstLastingId = int64_t{1} << 62;
+
+Entry Find(int64_t id) {
+  const std::lock_guard lock(registry.mutex);
+  const auto found = registry.entries.find(id);
+  return found == registry.entries.end() ? Entry{} : found->second;
+}
+
+Call CallOf(const Layout& layout, std::vector<Input> operands, const double* padding) {
+  const int64_t extra = static_cast<int64_t>(operands.size()) - layout.tensors;
+  const bool is_gated = extra == 1 && operands.back().dtype == DType::kFloat64;
+  if (layout.ends_step ? extra != 2 || layout.run < 0 : extra != 0 && !is_gated) {
+    throw std::invalid_argument("the op's operands do not fit its site");
+  }
+  Call call{{}, layout.first_tag, layout.run, layout.ends_step};
+  if (layout.ends_step) {
+    call.loss = operands[layout.tensors];
+    call.loss_scale = operands[layout.tensors + 1];
+  } else if (is_gated) {
+    call.enabled = static_cast<const int64_t*>(operands.back().data);
+  }
+  call.padding = padding;
+  operands.resize(layout.tensors);
+  call.tensors = std::move(operands);
+  return call;
+}
+
+}  // namespace
+
+Site::Site(std::shared_ptr<Ring> ring, const Layout& layout, bool is_fleeting) {
+  const std::lock_guard lock(registry.mutex);
+  if (!is_fleeting) {
+    id_ = kFirstLastingId | registry.random() >> 2;
+  } else if (registry.given_back.empty()) {
+    id_ = ++registry.fleeting;
+  } else {
+    id_ = registry.given_back.back();
+    registry.given_back.pop_back();
+  }
+  registry.entries[id_] = {std::move(ring), layout};
+}
+
+Site::~Site() {
+  const Entry last_use = Find(id_);  // so that the ring is not destroyed under the lock
+  const std::lock_guard lock(registry.mutex);
+  registry.entries.erase(id_);
+  if (id_ < kFirstLastingId) registry.given_back.push_back(id_);
+}
+
+void Site::SetRun(int run) {
+  const std::lock_guard lock(registry.mutex);
+  registry.entries.at(id_).layout.run = run;
+}
+
+void Record(int64_t site, std::vector<Input> operands, const double* padding,
+            const Executor& executor) {
+  if (const Entry entry = Find(site); entry.ring) {
+    try {
+      return entry.ring->Append(CallOf(entry.layout, std::move(operands), padding), executor);
+    } catch (const std::exception& error) {
+      entry.ring->Complain(error.what());
+    }
+  }
+#ifdef PROBE_WITH_CUDA
+  // XLA refuses a call that adds nothing to the CUDA graph that it is capturing.
+  if (executor.is_gpu) cuda::LaunchNothing(executor.stream);
+#endif
+}
+
+}  // namespace probe::ring

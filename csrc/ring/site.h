@@ -1,0 +1,37 @@
+// A place in a program that records. The op and the XLA handler hold only its number, so a graph
+// that outlives its site, or is loaded in another process, touches no memory and does nothing.
+#pragma once
+
+#include <memory>
+
+#include "ring/ring.h"
+
+namespace probe::ring {
+
+struct Layout {
+  int first_tag, tensors, run;
+  bool ends_step;
+};
+
+class Site {
+ public:
+  // TensorFlow keeps a kernel for each number that it has run eagerly. So a site that no graph will
+  // hold should say that it `is_fleeting`, and then takes a number that others have given back.
+  Site(std::shared_ptr<Ring> ring, const Layout& layout, bool is_fleeting);
+  Site(const Site&) = delete;
+  ~Site();
+
+  int64_t id() const { return id_; }
+  // For a tap that was traced before its run was known.
+  void SetRun(int run);
+
+ private:
+  int64_t id_;
+};
+
+// Does what the site stands for, and never throws. `operands` are its tensors, and then the loss
+// and the loss scale if it ends a step, or perhaps a float64 `enabled` if it does not.
+void Record(int64_t site, std::vector<Input> operands, const double* padding,
+            const Executor& executor);
+
+}  // namespace probe::ring

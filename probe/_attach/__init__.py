@@ -1,0 +1,1 @@
+"""The ways of attaching to a training loop: Probe, Callback and `probe run`."""

@@ -1,0 +1,74 @@
+"""Callback: recording Keras's `fit`."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import keras
+
+from probe._attach.fit import FitWatch
+from probe._recording.options import Activations, Folder, check_options
+from probe._run import Run
+from probe._tf.private import keras_parts
+
+
+class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
+    """Records every step of `model.fit`, in Keras 3 or Keras 2. It takes `Probe`'s options.
+
+    stop_on_error: end the fit once training is being harmed.
+    explain: when an error first shows, replay a step to find its cause, and save that with the run.
+
+    Fitting the same model again with the same callback continues the run.
+    """
+
+    async_safe = True
+
+    def __init__(
+        self,
+        *,
+        logdir: Folder | None = None,
+        target: str = "float16",
+        activations: Activations = False,
+        every: int = 1,
+        first_step: int = 0,
+        stop_on_error: bool = False,
+        tensorboard: Folder | None = None,
+        explain: bool = False,
+    ) -> None:
+        super().__init__()
+        keras_parts.require_tensorflow_backend()
+        self._options = check_options(
+            logdir=logdir,
+            target=target,
+            activations=activations,
+            every=every,
+            first_step=first_step,
+            stop_on_error=stop_on_error,
+            tensorboard=tensorboard,
+        )
+        self._explains = explain
+        self._fit: FitWatch | None = None
+
+    def history(self, optimizer: Any = None) -> Run:
+        """Every step so far. Where a `train_step` has several optimizers, say which."""
+        if self._fit is None:
+            raise RuntimeError("this Callback has no history: pass it to model.fit first")
+        return self._fit.history(optimizer)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        keras_parts.require_tensorflow_backend(self.model)
+        if self._fit is not None:
+            self._fit.end()
+        if self._fit is None or not self._fit.can_continue(self.model, self.params):
+            self._fit = FitWatch(self.model, self._options, self.params)
+            weakref.finalize(self, self._fit.session.pipeline.close_soon).atexit = False
+        self._fit.begin(self.params)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._fit is not None:
+            self._fit.expects_step = True
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._fit is not None:
+            self._fit.end()

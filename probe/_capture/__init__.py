@@ -1,1 +1,0 @@
-"""Recording from inside a TensorFlow step."""

@@ -1,0 +1,145 @@
+"""One run while it is recorded: its step numbers, its writers and the errors seen so far."""
+
+from __future__ import annotations
+
+import collections
+import json
+import time
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from probe._analysis.findings import find
+from probe._core.warn import WarnOnce, logger
+from probe._findings.finding import Finding, to_fields
+from probe._recording.assembly import Steps
+from probe._recording.options import Options
+from probe._recording.sites import Sites
+from probe._storage import folder
+from probe._storage.chunks import NONFINITE_GRADIENT
+from probe._storage.run_data import RunData
+from probe._storage.stream import Stream
+from probe._storage.writer import StreamWriter, warn_unwritable
+
+# A review waits for this many times as long as the last one took.
+_CALM_PAUSE, _ALARMED_PAUSE = 1000, 20
+_SHORTEST_PAUSE = 0.5
+
+_runs_begun: collections.Counter[Path] = collections.Counter()
+
+
+class LiveRun:
+    """Only the drain thread calls it. Others may read `errors` and `steps`."""
+
+    def __init__(self, options: Options, sites: Sites, number: int, warn: WarnOnce) -> None:
+        self.errors: dict[str, Finding] = {}
+        """The first of each kind."""
+        self.steps = 0
+        """How many have been drained, over all replicas."""
+        self._options, self._warn = options, warn
+        self._info, self._series = sites.runs[number], sites.series
+        self._writers: dict[int, StreamWriter] = {}
+        self._folder: Path | None = None
+        self._next_step: dict[int, int] = {}
+        self._reviewed_steps = 0
+        self._is_alarmed = False
+        self._reviewed_at: float | None = None
+        self._review_seconds = 0.002
+
+    def next_step(self, replica: int) -> int:
+        return self._next_step.get(replica, self._options.first_step)
+
+    def writer(self, replica: int) -> StreamWriter:
+        if replica not in self._writers:
+            logdir = self._options.logdir
+            if logdir is not None and not self._writers:
+                try:
+                    self._folder = folder.new_run(logdir, replica, self._job(logdir))
+                except OSError as error:
+                    warn_unwritable(self._warn, logdir, error)
+            path = folder.stream_path(self._folder, replica) if self._folder else None
+            about = {**self._about(), "replica": replica}
+            self._writers[replica] = StreamWriter(path, about, self._series, self._warn)
+        return self._writers[replica]
+
+    def _about(self) -> dict[str, object]:
+        return {"target": self._options.target, **self._info.about}
+
+    def _job(self, logdir: Path) -> str | None:
+        """A name that every worker of a cluster gives to this run, without their having to talk."""
+        if self._info.cluster is None:
+            return None
+        _runs_begun[logdir] += 1
+        return f"{zlib.crc32(json.dumps([self._info.cluster, _runs_begun[logdir]]).encode()):08x}"
+
+    def add(self, replica: int, steps: Steps, mine: np.ndarray) -> None:
+        """Take the steps that `mine` marks."""
+        every, writer = self._options.every, self.writer(replica)
+        keep = mine & steps.whole & (steps.table["step"] % every == 0)
+        begins, ends = steps.begins[keep].tolist(), steps.ends[keep].tolist()
+        writer.describe(self._about())
+        writer.declare(self._info.without_gradient)
+        table = steps.table[keep]
+        writer.add_steps(table, steps.rows, steps.series, begins, ends)
+        self.steps += len(table)
+        self._is_alarmed |= bool((table["flags"] & NONFINITE_GRADIENT).any())
+
+        start, stop = self.next_step(replica), int(steps.table["step"][mine][-1]) + 1
+        self._next_step[replica] = stop
+        if dropped := len(range(start + -start % every, stop, every)) - len(begins):
+            writer.add_dropped(dropped)
+            self._warn(
+                "dropped",
+                "steps were dropped, because one compiled call ran more of them than the device "
+                "buffer holds; run.dropped counts them. Run fewer steps a call, or pass every=N",
+            )
+
+    def save_findings(self, findings: Iterable[Finding]) -> None:
+        self._first_writer().add_findings(map(to_fields, findings))
+        self.flush()
+
+    def _first_writer(self) -> StreamWriter:
+        return self.writer(next(iter(self._writers), 0))
+
+    def flush(self) -> None:
+        for writer in self._writers.values():
+            writer.flush()
+
+    def flush_if_due(self) -> None:
+        if any(writer.is_due() for writer in self._writers.values()):
+            self.flush()
+
+    def close(self) -> None:
+        """Mark the log as finished. More steps may still be added."""
+        self._first_writer()
+        for writer in self._writers.values():
+            writer.close()
+
+    def everything(self) -> list[Stream]:
+        self.flush()
+        return [w.everything() for w in self._writers.values()] or [Stream(self._about())]
+
+    def recent(self) -> RunData:
+        """The last few hundred steps."""
+        self.flush()
+        return RunData([w.recent() for w in self._writers.values()] or [Stream(self._about())])
+
+    def is_review_due(self, now: float) -> bool:
+        if self._reviewed_at is None:
+            self._reviewed_at = now
+        pause = self._review_seconds * (_ALARMED_PAUSE if self._is_alarmed else _CALM_PAUSE)
+        return now - self._reviewed_at >= max(pause, _SHORTEST_PAUSE)
+
+    def review(self, now: float) -> None:
+        """Look over the latest steps, and log each kind of error once."""
+        if self.steps == self._reviewed_steps:
+            return
+        self._reviewed_steps, self._is_alarmed = self.steps, False
+        recent, started = self.recent(), time.thread_time()
+        for finding in find(recent):
+            if finding.severity == "error" and finding.kind not in self.errors:
+                self.errors = {**self.errors, finding.kind: finding}
+                logger.error("probe%s:\n%s", f" ({recent.label})" if recent.label else "", finding)
+        self._reviewed_at, self._review_seconds = now, time.thread_time() - started

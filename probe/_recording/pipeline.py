@@ -1,0 +1,230 @@
+"""Taking rows from the rings to their runs, and deciding when."""
+
+from __future__ import annotations
+
+import atexit
+import time
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from probe._core import formats
+from probe._core.warn import WarnOnce
+from probe._findings.errors import NumericsError
+from probe._findings.finding import Finding, Findings
+from probe._recording.assembly import Assembler
+from probe._recording.live_run import LiveRun
+from probe._recording.options import Options
+from probe._recording.ring import Ring
+from probe._recording.sites import Sites
+from probe._recording.worker import Worker
+
+T = TypeVar("T")
+
+_BATCH_ROWS = 2048  # as many as are still in the cache when they are packed
+_LONGEST_WAIT = 1.0
+# A signal handler's close() may have interrupted code that the thread then waits for, such as a
+# logger. It gives up after this long, and the thread finishes once the handler has returned.
+_CLOSE_PATIENCE, _EXIT_PATIENCE = 10.0, 120.0
+
+unfinished: set[Pipeline] = set()
+
+
+@atexit.register
+def close_all() -> None:
+    for pipeline in list(unfinished):
+        pipeline.close(_EXIT_PATIENCE)
+
+
+class Follower(Protocol):
+    """Something that the drain thread keeps up to date with the runs."""
+
+    def update(self, runs: dict[int, LiveRun], is_last: bool) -> None: ...
+
+
+class Pipeline:
+    """Its public methods are for the training threads. The private ones run on the drain thread."""
+
+    def __init__(
+        self, options: Options, sites: Sites, warn: WarnOnce, follower: Follower | None = None
+    ) -> None:
+        self.options = options
+        self.raises = options.stop_on_error
+        self.runs: dict[int, LiveRun] = {}
+        self._sites, self._warn, self._follower = sites, warn, follower
+        self._rings: dict[int, tuple[Ring, Assembler]] = {}
+        self._worker: Worker | None = None
+        self._clock, self._is_driven = time.monotonic, False
+        self._served_at = self._clock()
+        self._launches, self._next_review = 0, 1
+
+    @property
+    def is_open(self) -> bool:
+        return self._worker is not None and self._worker.is_running
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._worker is not None and self._worker.is_inherited
+
+    def open(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        """It closes by itself once `is_wanted` gives False. It may be opened again."""
+        self.close(_EXIT_PATIENCE)
+        unfinished.add(self)
+        self._worker = Worker(lambda: self._tick() and is_wanted(), self._finish)
+
+    def add_ring(self, replica: int, ring: Ring) -> None:
+        def add() -> None:
+            for number in range(len(self._sites.runs)):
+                run = self.runs.get(number)
+                ring.set_step(number, run.next_step(replica) if run else self.options.first_step)
+            ring.open(formats.limits(self.options.target), self.options.every)
+            self._rings = {**self._rings, replica: (ring, Assembler(self._sites))}
+
+        self._call(add)
+
+    def begin(self, number: int, replica: int | None = None) -> None:
+        """Make a run known, and give it its log on this replica."""
+
+        def begin() -> None:
+            if number not in self.runs:
+                for ring, _ in self._rings.values():
+                    ring.set_step(number, self.options.first_step)
+            run = self._run(number)
+            if replica is not None:
+                run.writer(replica)
+
+        self._call(begin)
+
+    def before_launch(self) -> None:
+        """Call before each step. It waits only if the thread is half a ring behind."""
+        if self.raises and (errors := self.errors()):
+            self.raises = False  # once, so that a caller who catches it can go on
+            raise NumericsError(errors)
+        self._launches += 1
+        for ring, _ in self._rings.values():
+            if ring.unread() > ring.capacity // 2:
+                self._call(self._drain)
+
+    def errors(self) -> Findings:
+        """Those seen so far. It waits for a review after 1, 2, 4, ... launches, so that a fast run
+        cannot end first."""
+        if self._launches >= self._next_review:
+            self._next_review = 2 * self._launches or 1
+            self.review()
+        return Findings(error for run in self.runs.values() for error in run.errors.values())
+
+    def review(self, *, waits_for_device: bool = True) -> None:
+        self.catch_up(lambda: self._review(everything=True), waits_for_device=waits_for_device)
+
+    def catch_up(self, action: Callable[[], T], *, waits_for_device: bool = True) -> T:
+        """Run `action` on the drain thread, once the steps so far have reached their runs."""
+        if waits_for_device and self.is_open:
+            for ring, _ in self._rings.values():
+                ring.wait()
+
+        def drain_and_act() -> T:
+            self._drain()
+            return action()
+
+        return self._call(drain_and_act)
+
+    def save_findings(self, number: int, findings: list[Finding]) -> None:
+        self._call(lambda: self._run(number).save_findings(findings))
+
+    def discard_unfinished_step(self, thread: int) -> None:
+        def discard() -> None:
+            for _, assembler in self._rings.values():
+                assembler.discard(thread)
+
+        self.catch_up(discard)
+
+    def end_run_soon(self, number: int) -> None:
+        def end() -> None:
+            self._drain()
+            with self._warn.on_failure("write the last records"):
+                if number in self.runs:
+                    self.runs[number].close()
+
+        if self._worker:
+            self._worker.post(end)
+
+    def drive(self, clock: Callable[[], float]) -> Callable[[], None]:
+        """For timing: the thread stops working by itself. Gives the call that makes it work."""
+        self._clock, self._is_driven = clock, True
+        return lambda: self._call(self._serve)
+
+    def is_due(self) -> bool:
+        if self._clock() - self._served_at >= _LONGEST_WAIT:
+            return True
+        return any(ring.unread() >= _BATCH_ROWS for ring, _ in self._rings.values())
+
+    def close_soon(self) -> None:
+        """For finalizers, which may run on any thread and must not wait."""
+        if self._worker:
+            self._worker.stop_soon()
+
+    def close(self, patience: float = _CLOSE_PATIENCE) -> None:
+        if self._worker:
+            self._worker.stop(patience)
+
+    def _call(self, action: Callable[[], T]) -> T:
+        return self._worker.call(action) if self._worker else action()
+
+    def _run(self, number: int) -> LiveRun:
+        if number not in self.runs:
+            run = LiveRun(self.options, self._sites, number, self._warn)
+            self.runs = {**self.runs, number: run}
+        return self.runs[number]
+
+    def _tick(self) -> bool:
+        with self._warn.on_failure("collect records"):
+            if not self._is_driven and self.is_due():
+                self._serve()
+        return True
+
+    def _serve(self) -> None:
+        self._served_at = self._clock()
+        self._drain()
+        with self._warn.on_failure("write records"):
+            for run in self.runs.values():
+                run.flush_if_due()
+        self._review(everything=False)
+        self._follow(is_last=False)
+
+    def _drain(self) -> None:
+        for replica, (ring, assembler) in {} if self.is_inherited else self._rings.items():
+            with self._warn.on_failure("collect records"):
+                taken = ring.take()
+                if taken.complaint:
+                    self._warn(
+                        "ring", f"could not record a step; training goes on: {taken.complaint}"
+                    )
+                for steps in assembler.feed(taken):
+                    for number in sorted(set(steps.runs.tolist())):
+                        self._run(number).add(replica, steps, steps.runs == number)
+
+    def _review(self, *, everything: bool) -> None:
+        with self._warn.on_failure("look for errors"):
+            for run in self.runs.values():
+                if everything or run.is_review_due(self._clock()):
+                    run.review(self._clock())
+
+    def _follow(self, *, is_last: bool) -> None:
+        if self._follower:
+            with self._warn.on_failure("write to TensorBoard"):
+                self._follower.update(self.runs, is_last)
+
+    def _finish(self) -> None:
+        with self._warn.on_failure("wait for the last steps"):
+            for ring, _ in self._rings.values():
+                ring.wait()
+        self._drain()
+        rings, self._rings = self._rings, {}
+        with self._warn.on_failure("give back the buffer"):
+            for ring, _ in rings.values():
+                ring.close()
+        self._review(everything=True)
+        self._follow(is_last=True)
+        with self._warn.on_failure("write the last records"):
+            for run in self.runs.values():
+                run.close()
+        unfinished.discard(self)

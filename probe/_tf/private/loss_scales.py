@@ -1,0 +1,93 @@
+"""The ways in which a loss is scaled, behind one protocol."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+
+class LossScale(Protocol):
+    @property
+    def optimizer(self) -> Any: ...
+
+    @property
+    def initial(self) -> float: ...
+
+    @property
+    def variable(self) -> Any:
+        """That holds the scale; None while it is fixed."""
+
+    @property
+    def skips(self) -> bool:
+        """Whether a step with a non-finite gradient is left out."""
+
+    @property
+    def unscales_itself(self) -> bool:
+        """False if the optimizer is handed gradients that its user has unscaled."""
+
+    def now(self) -> Any:
+        """What a loss would be multiplied by: a number or a tensor."""
+
+
+@dataclass(frozen=True)
+class FixedScale:
+    """A number that the user chose, as an optimizer's `loss_scale_factor`."""
+
+    optimizer: Any
+    initial: float
+    variable = None
+    skips = False
+    unscales_itself = True
+
+    def now(self) -> Any:
+        return self.initial
+
+
+@dataclass(frozen=True)
+class Keras3Scale:
+    optimizer: Any
+    skips = True
+    unscales_itself = True
+
+    @property
+    def initial(self) -> float:
+        return float(self.optimizer.initial_scale)
+
+    @property
+    def variable(self) -> Any:
+        return getattr(self.optimizer, "dynamic_scale", None)  # once it is built
+
+    def now(self) -> Any:
+        return self.initial if self.variable is None else tf.convert_to_tensor(self.variable.value)
+
+
+@dataclass(frozen=True)
+class Keras2Scale:
+    optimizer: Any
+    unscales_itself = False
+
+    @property
+    def initial(self) -> float:
+        return float(self.optimizer.initial_scale)
+
+    @property
+    def variable(self) -> Any:
+        return getattr(self.optimizer._loss_scale, "current_loss_scale", None)
+
+    @property
+    def skips(self) -> bool:
+        return self.optimizer.dynamic
+
+    def now(self) -> Any:
+        return self.initial if self.variable is None else tf.convert_to_tensor(self.variable)
+
+
+def loss_scale_of(optimizer: Any) -> LossScale | None:
+    if hasattr(optimizer, "get_scaled_loss"):
+        return Keras2Scale(optimizer)
+    if hasattr(optimizer, "initial_scale"):
+        return Keras3Scale(optimizer)
+    factor = getattr(optimizer, "loss_scale_factor", None)
+    return None if factor is None else FixedScale(optimizer, float(factor))

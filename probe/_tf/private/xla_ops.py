@@ -1,0 +1,43 @@
+"""XLA's custom calls."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+
+_API_GETTERS = [
+    ("libtensorflow_framework.so.2", "XLA_FFI_GetApi"),
+    ("libtensorflow_cc.so.2", "_ZN3xla3ffi12GetXlaFfiApiEv"),
+]
+
+
+def ffi_api() -> ctypes.c_void_p:
+    for library, symbol in _API_GETTERS:
+        getter = getattr(ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), library))), symbol, None)
+        if getter is not None:
+            getter.restype = ctypes.c_void_p
+            return ctypes.c_void_p(getter())
+    raise RuntimeError(f"TensorFlow {tf.__version__} does not export XLA's FFI")
+
+
+def call_module(module: str, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Run StableHLO text that gives one tensor, like its first input."""
+    (result,) = gen_xla_ops.xla_call_module(
+        inputs,
+        version=9,
+        module=module,
+        Sout=[inputs[0].shape],
+        Tout=[inputs[0].dtype],
+        platforms=["CPU"],
+        disabled_checks=["platform"],
+    )
+    return result
+
+
+def padded(vector: tf.Tensor) -> tf.Tensor:
+    """The whole buffer of a vector whose length depends on data."""
+    return gen_xla_ops.xla_remove_dynamic_dimension_size(vector, 0)

@@ -1,0 +1,77 @@
+"""A ring that the native library owns (csrc/ring), written by the op or the XLA custom call."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from probe._core import record
+from probe._core.native import load_module
+from probe._recording.ring import Rows
+from probe._recording.sites import Site
+from probe._tf.private import graphs
+from probe._tf.private.ordering import OrderedVariable
+from probe._tf.routes import op, xla
+from probe._tf.routes.device_ring import Write, device_kind
+
+
+class NativeRing:
+    def __init__(self, device: str, capacity: int, route_here: Callable[[str], str]) -> None:
+        self.device, self.capacity = device, capacity
+        self._route_here = route_here
+        self._is_on_gpu = device_kind(device) == "GPU"
+        self._ring = load_module("_core").Ring(self._is_on_gpu)
+        self._sites: weakref.WeakKeyDictionary[Site, Any] = weakref.WeakKeyDictionary()
+        # Holds nothing. Each write uses it, and that is what keeps them in order.
+        self._turn = OrderedVariable(0.0, tf.float32, device)
+
+    def open(self, limits: tuple[int, ...], every: int) -> None:
+        self._ring.open(limits, every, self.capacity)
+
+    def set_step(self, run: int, step: int) -> None:
+        self._ring.set_step(run, step)
+
+    def unread(self) -> int:
+        return self._ring.unread()
+
+    def take(self) -> Rows:
+        rows, tags, lost_before = self._ring.take()
+        return Rows(rows.reshape(-1, record.WIDTH), tags, lost_before, self._ring.take_complaint())
+
+    def wait(self) -> None:
+        if self._is_on_gpu:
+            self._turn.value()  # a copy to the host waits for the work before it
+
+    def close(self) -> None:
+        self._ring.close()
+        self.wait()
+        self._ring.release()
+
+    def set_run(self, site: Site, run: int) -> None:
+        if site in self._sites:
+            self._sites[site].set_run(run)
+
+    def writer(self) -> Write:
+        turn, handle = self._turn, graphs.captured(self._turn.handle)
+
+        def write(site: Site, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]) -> Any:
+            route = self._route_here(self.device)
+            if route == "plain":
+                raise RuntimeError("a run that began outside XLA cannot go on with plain ops")
+            number = self._number(site, is_fleeting=route == "op" and tf.executing_eagerly())
+            if route == "xla":
+                return turn.assign(handle, xla.record(number, turn.read(handle), tensors, extras))
+            with turn.after_last_write():
+                return turn.note_write(op.record(number, handle, [*tensors, *extras]))
+
+        return write
+
+    def _number(self, site: Site, is_fleeting: bool) -> int:
+        if site not in self._sites:
+            self._sites[site] = load_module("_core").Site(
+                self._ring, site.first_tag, site.tensors, site.run, site.ends_step, is_fleeting
+            )
+        return self._sites[site].id

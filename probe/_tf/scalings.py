@@ -1,0 +1,59 @@
+"""Knowing the scale that a step's loss was multiplied by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from probe._core.warn import WarnOnce
+from probe._tf.patching import argument
+from probe._tf.private import graphs
+from probe._tf.private.loss_scales import loss_scale_of
+
+SCALING_METHODS = ("scale_loss", "get_scaled_loss")
+
+
+class _Scaling(NamedTuple):
+    graph: tf.Graph | None
+    scale: Any
+    loss: Any
+    scaled_loss: Any
+
+
+class Scalings:
+    """Notes the scale as it is used, because the optimizer may change it before `record`."""
+
+    def __init__(self, warn: WarnOnce, is_ours: Callable[[Any], bool]) -> None:
+        self._warn, self._is_ours = warn, is_ours
+        self._latest: dict[tuple[int, int], _Scaling] = {}
+
+    def scale_loss(
+        self, method: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """An interceptor for SCALING_METHODS."""
+        scaled = method(optimizer, *args, **kwargs)
+        if self._is_ours(optimizer) and not tf.distribute.in_cross_replica_context():
+            with self._warn.on_failure("read the loss scale"):
+                loss = argument(args, kwargs, 0, "loss")
+                scaling = _Scaling(graphs.current_graph(), _scale_now(optimizer), loss, scaled)
+                self._latest[id(optimizer), graphs.replica_id()] = scaling
+        return scaled
+
+    def unscaled(self, optimizer: Any, loss: Any) -> Any:
+        """The loss that `optimizer` scaled to give this one; failing that, this one."""
+        scaling = self._latest.get((id(optimizer), graphs.replica_id()))
+        return scaling.loss if scaling and scaling.scaled_loss is loss else loss
+
+    def take_scale(self, optimizer: Any) -> Any:
+        scaling = self._latest.pop((id(optimizer), graphs.replica_id()), None)
+        return (
+            scaling.scale if scaling and graphs.is_within(scaling.graph) else _scale_now(optimizer)
+        )
+
+
+def _scale_now(optimizer: Any) -> Any:
+    scale = loss_scale_of(optimizer)
+    with graphs.untaped():
+        return scale.now() if scale else 1.0
