@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -14,13 +13,15 @@ import numpy as np
 from probe._analysis.advice import ScaleAdvice, advise_scale
 from probe._analysis.compare import Comparison, compare_runs
 from probe._analysis.findings import find
+from probe._core.paths import local_path
 from probe._core.stats import History
 from probe._findings.finding import Findings
 from probe._report.frame import to_pandas
 from probe._report.run_table import describe_run, extent
 from probe._report.tensorboard import export
 from probe._storage.folder import find_runs
-from probe._storage.run_data import RunData, read_streams
+from probe._storage.reader import read_streams
+from probe._storage.run_data import RunData
 from probe._storage.stream import Stream
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Run:
 
     @property
     def damage(self) -> list[str]:
-        """What was found torn or corrupt on disk."""
+        """What was found torn, corrupt or missing on disk."""
         return self._data.damage
 
     def replica(self, replica: int) -> Run:
@@ -111,9 +112,9 @@ class Run:
 
     def to_tensorboard(self, folder: str | os.PathLike[str]) -> None:
         """Write scalars, exponent histograms and findings as TensorBoard events."""
-        export(self._data, Path(folder))
+        export(self._data, local_path(folder, "folder"))
 
-    def to_pandas(self, names: Sequence[str] | None = None) -> pandas.DataFrame:
+    def to_pandas(self, names: Iterable[str] | None = None) -> pandas.DataFrame:
         """A row for each step and tensor that has data, with everything but the histogram."""
         return to_pandas(self._data, names)
 
@@ -153,7 +154,8 @@ def compare(
 
 
 def data_of(source: object, label: str = "run") -> RunData:
-    run = load(source) if isinstance(source, str | os.PathLike) else source
+    is_path = isinstance(source, str | os.PathLike)
+    run = load(local_path(source, label)) if is_path else source
     if not isinstance(run, Run):
         raise TypeError(f"{label} must be a Run or a log folder, not {source!r}")
     return run._data

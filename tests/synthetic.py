@@ -12,7 +12,8 @@ from probe._core.warn import WarnOnce
 from probe._findings.finding import to_fields
 from probe._findings.kinds import KINDS
 from probe._run import data_of
-from probe._storage import chunks, folder
+from probe._storage import chunks
+from probe._storage.folder import RunFolder
 from probe._storage.writer import StreamWriter
 
 
@@ -37,7 +38,7 @@ def half(values):
 
 
 def write_stream(
-    path,
+    folder,
     tensors,
     *,
     steps,
@@ -48,6 +49,7 @@ def write_stream(
     target="float16",
     label="",
     replica=0,
+    replicas=1,
     findings=(),
 ):
     """`tensors` maps a name to None (no gradient), to a function from a step's index to an array
@@ -56,7 +58,7 @@ def write_stream(
     steps = np.arange(steps) if isinstance(steps, int) else np.asarray(steps)
     series = [(name, None if source is None else "float32") for name, source in tensors.items()]
     about = {"target": target, "label": label, "compute_dtype": compute, "replica": replica}
-    writer = StreamWriter(path, about, series, WarnOnce())
+    writer = StreamWriter(folder, about | {"replicas": replicas}, series, WarnOnce())
     writer.declare(range(len(series)))
     writer.add_findings(map(to_fields, findings))
     table = np.zeros(len(steps), chunks.STEP)
@@ -81,15 +83,15 @@ def write_stream(
         numbers = np.nonzero(present)[1]
         writer.add_steps(part, rows[present], numbers, [0, *ends[:-1].tolist()], ends.tolist())
         writer.flush()
-    writer.flush()
+    writer.close()
 
 
 def write_run(logdir, *replicas, **options):
     """Add a run to a log folder, from one dict of tensors for each replica."""
-    run = folder.new_run(Path(logdir), 0, None)
+    folder = RunFolder(Path(logdir))
     for replica, tensors in enumerate(replicas):
-        write_stream(folder.stream_path(run, replica), tensors, replica=replica, **options)
-    return probe.load(run)
+        write_stream(folder, tensors, replica=replica, replicas=len(replicas), **options)
+    return probe.load(folder.stream_path(0).parent)
 
 
 def window(run, start, stop):

@@ -80,14 +80,19 @@ py::list Take(storage::Packer& packer) {
   return segments;
 }
 
-py::tuple Unpack(const std::vector<std::string_view>& segments, int version,
-                 const std::vector<int64_t>& first_positions, size_t expected_rows) {
+// A span is the positions of the steps of a segment's chunk: the first, and one past the last.
+py::tuple Unpack(const std::vector<std::string_view>& segments,
+                 const std::vector<std::pair<int64_t, int64_t>>& spans, int version,
+                 int64_t infinity) {
   std::vector<int64_t> positions, records;
   {
     py::gil_scoped_release released;
-    records.reserve(expected_rows * kRecordWidth);
+    size_t steps = 0;
+    for (const auto& [first, end] : spans) steps += end - first;
+    records.reserve(steps * kRecordWidth);
     for (size_t i = 0; i < segments.size(); ++i) {
-      if (!storage::Unpack(segments[i], version, first_positions.at(i), positions, records)) {
+      const storage::SegmentBounds bounds{version, spans.at(i).first, spans[i].second, infinity};
+      if (!storage::Unpack(segments[i], bounds, positions, records)) {
         throw std::invalid_argument("a segment is malformed");
       }
     }

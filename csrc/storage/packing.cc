@@ -1,5 +1,6 @@
 #include "storage/packing.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace probe::storage {
@@ -7,6 +8,8 @@ namespace {
 
 constexpr int kMaxVarintBytes = 10;
 constexpr int kDroppedSquaresBits = 32;  // the rest keep a norm to six digits
+constexpr uint64_t kMostSquares = INT64_MAX >> kDroppedSquaresBits;  // any with no sign
+constexpr int64_t kMostValues = int64_t{1} << 48;  // so that sums of counts do not overflow
 
 char* PutVarint(char* out, uint64_t value) {
   for (; value >= 0x80; value >>= 7) *out++ = static_cast<char>(value | 0x80);
@@ -37,9 +40,8 @@ void Pack(int64_t position_delta, const int64_t* record, std::string& segment) {
     out = PutVarint(out, MinKey(record[kMinKey]));  // its own inverse
     out = PutVarint(out, record[kMaxKey]);
     for (int field = kSquares; field < kRecordWidth; ++field) {
-      // Rounded, and unsigned because the sign is never set.
       const uint64_t half = uint64_t{1} << (kDroppedSquaresBits - 1);
-      out = PutVarint(out, (record[field] + half) >> kDroppedSquaresBits);
+      out = PutVarint(out, std::min((record[field] + half) >> kDroppedSquaresBits, kMostSquares));
     }
   }
   segment.append(bytes, out - bytes);
@@ -51,14 +53,16 @@ class VarintReader {
   bool done() const { return rest_.empty(); }
   bool ok() const { return ok_; }
 
-  // Every stored number fits in 63 bits.
-  int64_t Next() {
+  // A number out of these bounds spoils the reader, and reads as 0.
+  int64_t Next(int64_t least, int64_t most) {
     int64_t value = 0;
     for (int shift = 0; shift < 63 && !rest_.empty(); shift += 7) {
       const auto byte = static_cast<unsigned char>(rest_.front());
       rest_.remove_prefix(1);
       value |= int64_t{byte & 0x7f} << shift;
-      if (byte < 0x80) return value;
+      if (byte >= 0x80) continue;
+      if (value < least || value > most) break;
+      return value;
     }
     ok_ = false;
     return 0;
@@ -68,6 +72,29 @@ class VarintReader {
   std::string_view rest_;
   bool ok_ = true;
 };
+
+void ReadRecord(VarintReader& reader, const SegmentBounds& bounds, int64_t* record) {
+  const int64_t first = reader.Next(0, kBins), end = first + reader.Next(0, kBins - first);
+  int64_t& size = record[kSize];
+  for (int64_t bin = first; bin < end; ++bin) {
+    const bool is_outermost = bin == first || bin == end - 1;
+    size += record[bin] = reader.Next(is_outermost, kMostValues - size);
+  }
+  int64_t unclassified = size;
+  for (int field = kZeros; field <= kInfs; ++field) {
+    size += record[field] = reader.Next(0, kMostValues - size);
+  }
+  for (int field = kOverflow; field <= kSubnormal; ++field) {
+    unclassified -= record[field] = reader.Next(0, unclassified);
+  }
+  if (first == end) return;
+  const int64_t smallest = reader.Next(1, bounds.infinity - 1);
+  record[kMinKey] = MinKey(smallest);
+  record[kMaxKey] = reader.Next(smallest, bounds.infinity - 1);
+  for (int field = kSquares; bounds.version >= 2 && field < kRecordWidth; ++field) {
+    record[field] = reader.Next(0, kMostSquares) << kDroppedSquaresBits;
+  }
+}
 
 }  // namespace
 
@@ -101,29 +128,16 @@ std::vector<std::string> Packer::Take() {
   return segments;
 }
 
-bool Unpack(std::string_view segment, int version, int64_t first_position,
-            std::vector<int64_t>& positions, std::vector<int64_t>& records) {
+bool Unpack(std::string_view segment, const SegmentBounds& bounds, std::vector<int64_t>& positions,
+            std::vector<int64_t>& records) {
   VarintReader reader(segment);
-  auto position = static_cast<uint64_t>(first_position);
-  while (!reader.done()) {
-    position += reader.Next();
-    const int64_t first = reader.Next(), bins = reader.Next();
-    if (first > kBins || bins > kBins - first) return false;
+  int64_t position = bounds.first_position;
+  for (int64_t least_delta = 0; !reader.done(); least_delta = 1) {
+    position += reader.Next(least_delta, bounds.end_position - 1 - position);
     int64_t record[kRecordWidth] = {};
-    uint64_t size = 0;
-    for (int64_t bin = first; bin < first + bins; ++bin) size += record[bin] = reader.Next();
-    for (int field = kZeros; field <= kInfs; ++field) size += record[field] = reader.Next();
-    for (int field = kOverflow; field < kMinKey; ++field) record[field] = reader.Next();
-    record[kSize] = static_cast<int64_t>(size);
-    if (bins) {
-      record[kMinKey] = MinKey(reader.Next());
-      record[kMaxKey] = reader.Next();
-      for (int field = kSquares; version >= 2 && field < kRecordWidth; ++field) {
-        record[field] = static_cast<uint64_t>(reader.Next()) << kDroppedSquaresBits;
-      }
-    }
+    ReadRecord(reader, bounds, record);
     if (!reader.ok()) return false;
-    positions.push_back(static_cast<int64_t>(position));
+    positions.push_back(position);
     records.insert(records.end(), record, record + kRecordWidth);
   }
   return true;

@@ -29,9 +29,17 @@ class Packer {
   std::vector<Series> series_;
 };
 
-// Appends the segment's records, and their positions plus `first_position`.
-// Returns false if the segment is malformed. `version` is the run format's.
-bool Unpack(std::string_view segment, int version, int64_t first_position,
-            std::vector<int64_t>& positions, std::vector<int64_t>& records);
+// What a reader knows of a segment before it unpacks it.
+struct SegmentBounds {
+  int version;             // of the run format
+  int64_t first_position;  // of the chunk's first step
+  int64_t end_position;    // past its last
+  int64_t infinity;        // its magnitude, in the series' dtype
+};
+
+// Appends the segment's records and their positions. Returns false if it is malformed, or holds a
+// record that no scan could have given.
+bool Unpack(std::string_view segment, const SegmentBounds& bounds, std::vector<int64_t>& positions,
+            std::vector<int64_t>& records);
 
 }  // namespace probe::storage

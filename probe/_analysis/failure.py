@@ -79,7 +79,7 @@ def _sinking(run: RunData) -> Failure | None:
     """Skips that no scale cures have worn down a scale that once worked."""
     bad, scale = run.nonfinite_gradient, run.loss_scale
     worked = np.maximum.accumulate(np.where(bad, 0, scale))
-    sunk = np.flatnonzero(bad & ~(scale > 1) & (worked >= SCALE_FALL * scale) & (worked > 0))
+    sunk = np.flatnonzero(bad & ~(scale > 1) & (worked / SCALE_FALL >= scale) & (worked > 0))
     if not len(sunk):
         return None
     top = np.flatnonzero(~bad[: sunk[0]] & (scale[: sunk[0]] == worked[sunk[0]]))[-1]

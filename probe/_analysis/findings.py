@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from probe._analysis.completeness import shortcomings
 from probe._analysis.reading import histories
 from probe._analysis.rules.growth import growth
 from probe._analysis.rules.non_finite import non_finite
@@ -25,4 +26,4 @@ def find(run: RunData) -> Findings:
 def conclude(survey: Survey) -> Findings:
     """The findings of a survey to which every tensor has been added."""
     seen = [finding for rule in _RULES for finding in rule(survey)] if len(survey.run.steps) else []
-    return merge(seen, survey.run.saved_findings())
+    return Findings([*shortcomings(survey.run), *merge(seen, survey.run.saved_findings())])

@@ -39,7 +39,7 @@ def with_progress(items: Sequence[T], doing: str, run: RunData) -> Iterator[T]:
 def usable_scale(run: RunData) -> np.ndarray:
     """The loss scale, with 1 where it has itself run out of range and cannot be divided by."""
     scale = run.loss_scale
-    return np.where(np.isfinite(scale) & (scale > 1e-200), scale, 1.0)
+    return np.where((scale > 1e-200) & (scale < 1e200), scale, 1.0)
 
 
 def scale_exponents(run: RunData) -> np.ndarray:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import sys
 
+from probe._analysis.completeness import shortcomings
+from probe._cli.quiet import without_damage_warnings
+from probe._core.text import printable
 from probe._report.report_json import to_json
-from probe._run import compare
+from probe._run import compare, data_of, load
 
 HELP = "show where two runs' gradients differ"
 
@@ -26,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    comparison = compare(args.a, args.b, tolerance=args.tolerance)
+    with without_damage_warnings():
+        a, b = load(args.a), load(args.b)
+        comparison = compare(a, b, tolerance=args.tolerance)
+    for side, run in (("A", a), ("B", b)):
+        for finding in shortcomings(data_of(run)):
+            print(f"probe: run {side}: {printable(finding.message)}", file=sys.stderr)
     print(to_json(dataclasses.asdict(comparison)) if args.json else comparison)
     return 0

@@ -10,6 +10,7 @@ import numpy as np
 import probe
 from probe._cli.quiet import import_tensorflow
 from probe._core.formats import TARGETS
+from probe._core.paths import local_path
 from probe._core.tables import share, sparkline
 from probe._core.text import table
 
@@ -25,14 +26,15 @@ values left of the first bar become zero there."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--logdir", type=Path, help="keep the two runs here, for probe report")
+    parser.add_argument("--logdir", help="keep the two runs here, for probe report")
 
 
 def main(args: argparse.Namespace) -> int:
+    logdir = args.logdir and local_path(args.logdir, "--logdir")
     import_tensorflow()
     print(_INTRODUCTION)
     for title, is_scaled in (("Without loss scaling", False), ("With loss scaling", True)):
-        run = _train(is_scaled, args.logdir)
+        run = _train(is_scaled, logdir)
         print(f"\n{title}\n{_progress(run)}\n\n{run.findings()}")
     return 0
 

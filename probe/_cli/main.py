@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 import probe
+from probe._core.text import printable
 
 _COMMANDS = ("demo", "run", "report", "compare", "doctor")
 
@@ -32,5 +33,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OSError, ValueError, ImportError) as error:
-        print(f"probe {args.command}: {error}", file=sys.stderr)
+        print(f"probe {args.command}: {printable(str(error))}", file=sys.stderr)
         return 2

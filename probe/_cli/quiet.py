@@ -1,4 +1,4 @@
-"""Starting TensorFlow without its banner."""
+"""Keeping a command's output to what it has to say."""
 
 from __future__ import annotations
 
@@ -6,8 +6,17 @@ import contextlib
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
+
+
+@contextlib.contextmanager
+def without_damage_warnings() -> Iterator[None]:
+    """For a command that tells of the damage itself."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s)probe: .*run.damage")
+        yield
 
 
 def import_tensorflow() -> ModuleType:

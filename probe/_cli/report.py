@@ -10,18 +10,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from probe._cli.quiet import without_damage_warnings
+from probe._core.paths import local_path
 from probe._core.text import counted
-from probe._findings.finding import SEVERITIES
+from probe._findings.finding import SEVERITIES, Finding
 from probe._report.report import Report, make_report
 from probe._report.report_json import report_fields, to_json
-from probe._report.report_text import report_text, wrap
-from probe._run import load
-from probe._storage.folder import find_runs
-from probe._storage.run_data import RunData, read_streams
+from probe._report.report_text import report_text
+from probe._storage.folder import find_runs, run_number
+from probe._storage.reader import read_streams
+from probe._storage.run_data import RunData
 
 HELP = "print a run's findings and the tensors most at risk"
 _ROWS, _RUNS_LISTED = 12, 8
 _PIPE_WIDTH, _NARROWEST = 120, 32
+_ALWAYS_FAILING = ("empty-run", "damaged-log")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,30 +34,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--all", action="store_true", help="list every tensor")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
-    parser.add_argument("--tensorboard", type=Path, metavar="DIR", help="write TensorBoard events")
+    parser.add_argument("--html", metavar="FILE", help="write a self-contained page")
+    parser.add_argument("--tensorboard", metavar="DIR", help="write TensorBoard events")
     parser.add_argument(
         "--fail-on",
         choices=SEVERITIES[:2],
-        help="exit with status 1 if there is a finding this bad, or worse",
+        help="exit with status 1 if there is a finding this bad, or the run is empty or damaged",
     )
 
 
 def main(args: argparse.Namespace) -> int:
-    folders = find_runs(args.logdir)
-    index = _choose(folders, args.run)
-    report = _make_and_write(RunData(read_streams(folders[index])), args)
-    if args.json:
-        print(to_json({**report_fields(report), "run": index, "runs": len(folders)}))
-    else:
-        width = max(shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns, _NARROWEST)
-        if len(folders) > 1:
-            choice = f"This is run {index} of the {len(folders)} here; choose with --run. "
-            print(wrap(choice + _listing(folders), width), end="\n\n")
-        rows = None if args.all else _ROWS
-        print(report_text(report, width=width, colour=_wants_colour(), rows=rows))
-    failing = SEVERITIES[: SEVERITIES.index(args.fail_on) + 1] if args.fail_on else ()
-    return int(any(finding.severity in failing for finding in report.findings))
+    args.html = args.html and local_path(args.html, "--html")
+    args.tensorboard = args.tensorboard and local_path(args.tensorboard, "--tensorboard")
+    with without_damage_warnings():
+        folders = find_runs(args.logdir)
+        folder = _choose(folders, args.run)
+        report = _make_and_write(RunData(read_streams(folder)), args)
+        number = run_number(folder)
+        if args.json:
+            print(to_json({**report_fields(report), "run": number, "runs": len(folders)}))
+        else:
+            choice = ""
+            if len(folders) > 1:
+                choice = f"This is run {number} of the {len(folders)} here; choose with --run. "
+                choice += _listing(folders)
+            width = max(shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns, _NARROWEST)
+            rows = None if args.all else _ROWS
+            print(
+                report_text(report, width=width, colour=_wants_colour(), rows=rows, choice=choice)
+            )
+    return int(bool(args.fail_on) and any(_fails(f, args.fail_on) for f in report.findings))
+
+
+def _fails(finding: Finding, fail_on: str) -> bool:
+    return finding.kind in _ALWAYS_FAILING or finding.severity in ("error", fail_on)
 
 
 def _make_and_write(run: RunData, args: argparse.Namespace) -> Report:
@@ -77,28 +90,33 @@ def _make_and_write(run: RunData, args: argparse.Namespace) -> Report:
     return report
 
 
-def _choose(folders: list[Path], choice: str | None) -> int:
+def _choose(folders: list[Path], choice: str | None) -> Path:
     if choice is None:
-        return len(folders) - 1
-    if choice.isdecimal() and int(choice) < len(folders):
-        return int(choice)
-    for index in reversed(range(len(folders))):
-        if choice in (folders[index].name, load(folders[index]).label):
-            return index
+        return folders[-1]
+    number = int(choice) if choice.isdecimal() else None
+    for folder in reversed(folders):
+        if choice == folder.name or number == run_number(folder):
+            return folder
+    for folder in reversed(folders):
+        if (run := _if_readable(folder)) and run.label == choice:
+            return folder
     raise ValueError(f"there is no run {choice!r}. {_listing(folders)}")
 
 
 def _listing(folders: list[Path]) -> str:
     entries = ["..."] * (len(folders) > _RUNS_LISTED)
-    for index, folder in list(enumerate(folders))[-_RUNS_LISTED:]:
-        try:
-            run = load(folder)
-        except (OSError, ValueError):
-            entries.append(f"{index} (unreadable)")
-        else:
-            about = filter(None, [run.label, counted(len(run.steps), "step")])
-            entries.append(f"{index} ({', '.join(about)})")
+    for folder in folders[-_RUNS_LISTED:]:
+        run = _if_readable(folder)
+        about = [run.label, counted(len(run.steps), "step")] if run else ["unreadable"]
+        entries.append(f"{run_number(folder)} ({', '.join(filter(None, about))})")
     return f"Runs: {', '.join(entries)}."
+
+
+def _if_readable(folder: Path) -> RunData | None:
+    try:
+        return RunData(read_streams(folder))
+    except (OSError, ValueError):
+        return None
 
 
 def _wants_colour() -> bool:

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from probe._core.text import printable
-from probe._findings.kinds import KINDS, SEVERITIES, Severity
+from probe._findings.kinds import KINDS, LOG_KINDS, SEVERITIES, Severity
 from probe._findings.parts import Cause, Harm, Remedy, Symptom
 
 
@@ -92,11 +92,19 @@ def _part(key: str, saved: Any) -> Any:
     return _PARTS[key](**{n: tuple(v) if isinstance(v, list) else v for n, v in known.items()})
 
 
+def is_about_the_log(finding: Finding) -> bool:
+    return KINDS.get(finding.kind) in LOG_KINDS
+
+
+def _rank(finding: Finding) -> tuple[bool, int]:
+    return not is_about_the_log(finding), SEVERITIES.index(finding.severity)
+
+
 class Findings(tuple[Finding, ...]):
-    """Findings, worst first. Those of one severity keep the order they were given in."""
+    """Findings, worst first, after any that say the log is not whole. Ties keep their order."""
 
     def __new__(cls, findings: Iterable[Finding] = ()) -> Findings:
-        return super().__new__(cls, sorted(findings, key=lambda f: SEVERITIES.index(f.severity)))
+        return super().__new__(cls, sorted(findings, key=_rank))
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self)) or "No numerical problem found."

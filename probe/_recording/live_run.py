@@ -17,11 +17,11 @@ from probe._findings.finding import Finding, to_fields
 from probe._recording.assembly import Steps
 from probe._recording.options import Options
 from probe._recording.sites import Sites
-from probe._storage import folder
 from probe._storage.chunks import NONFINITE_GRADIENT
+from probe._storage.folder import RunFolder
 from probe._storage.run_data import RunData
 from probe._storage.stream import Stream
-from probe._storage.writer import StreamWriter, warn_unwritable
+from probe._storage.writer import StreamWriter
 
 # A review waits for this many times as long as the last one took.
 _CALM_PAUSE, _ALARMED_PAUSE = 1000, 20
@@ -41,7 +41,7 @@ class LiveRun:
         self._options, self._warn = options, warn
         self._info, self._series = sites.runs[number], sites.series
         self._writers: dict[int, StreamWriter] = {}
-        self._folder: Path | None = None
+        self._folder: RunFolder | None = None
         self._next_step: dict[int, int] = {}
         self._reviewed_steps = 0
         self._is_alarmed = False
@@ -55,13 +55,9 @@ class LiveRun:
         if replica not in self._writers:
             logdir = self._options.logdir
             if logdir is not None and not self._writers:
-                try:
-                    self._folder = folder.new_run(logdir, replica, self._job(logdir))
-                except OSError as error:
-                    warn_unwritable(self._warn, logdir, error)
-            path = folder.stream_path(self._folder, replica) if self._folder else None
+                self._folder = RunFolder(logdir, self._job(logdir))
             about = {**self._about(), "replica": replica}
-            self._writers[replica] = StreamWriter(path, about, self._series, self._warn)
+            self._writers[replica] = StreamWriter(self._folder, about, self._series, self._warn)
         return self._writers[replica]
 
     def _about(self) -> dict[str, object]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probe._core.formats import target_format
+from probe._core.paths import local_path
 
 Folder = str | os.PathLike[str]
 Activations = bool | str | re.Pattern[str]
@@ -64,13 +65,7 @@ def check_options(
 
 
 def _folder(value: Folder | None, label: str) -> Path | None:
-    if value is None:
-        return None
-    if not isinstance(value, str | os.PathLike):
-        raise TypeError(f"{label} must be a folder's path, not {value!r}")
-    if "://" in os.fspath(value):
-        raise ValueError(f"{label} must be a local or mounted folder, not {value!r}")
-    return Path(value).expanduser().absolute()
+    return None if value is None else local_path(value, label).absolute()
 
 
 def _whole_number(value: object, label: str, smallest: int) -> int:

@@ -36,13 +36,14 @@ from probe._storage.run_data import RunData
 # The columns of all tensors together. Each costs at most about 110 bytes of the page.
 _CELLS, _FEWEST_COLUMNS = 48_000, 4
 _SHADES, _FAINTEST_DECADE = 15, -4
+_HEALTHY = '<p class="finding healthy">No numerical problem found.</p>'
 
 
 class Page:
     """Reads along with `make_report`."""
 
     def __init__(self, run: RunData, path: Path) -> None:
-        self._path = path.expanduser()
+        self._path = path
         if self._path.is_dir():
             raise IsADirectoryError(f"{path} is a folder; give a file, such as report.html")
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,8 +71,7 @@ class Page:
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
             style=style,
             headline=_text(headline(self._run)),
-            findings="\n".join(map(_finding, report.findings)) or self._healthy(),
-            damage="".join(f"<p>Damaged: {_text(damage)}.</p>" for damage in self._run.damage),
+            findings="\n".join(map(_finding, report.findings)) or _HEALTHY,
             pictures=self._pictures(report),
             advice=_advice(report),
             note=_text(PREDICTION_NOTE.format(target=self._run.target).replace("\n", " ")),
@@ -79,10 +79,6 @@ class Page:
             data=to_json(self._data(report), compact=True).replace("<", "\\u003c"),
         )
         self._path.write_text(page, encoding="utf-8")
-
-    def _healthy(self) -> str:
-        verdict = "No numerical problem found." if len(self._run.steps) else "No step was recorded."
-        return f'<p class="finding healthy">{verdict}</p>'
 
     def _pictures(self, report: Report) -> str:
         run, layers, data, selection = self._run, self._layers, self._pooled, self._selection

@@ -27,6 +27,8 @@ def report_fields(report: Report) -> dict[str, Any]:
         "skipped": int((~run.applied).sum()),
         "dropped": run.dropped,
         "replicas": run.replicas,
+        "missing_replicas": run.missing_replicas,
+        "finished": not run.is_unfinished,
         "damage": run.damage,
         "advice": {**advice, "scales": list(advice["scales"].values())},
         "tensors": [tensor_fields(row) for row in report.tensors],

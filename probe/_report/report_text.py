@@ -11,7 +11,7 @@ from probe._analysis.findings import find
 from probe._core.formats import TARGETS
 from probe._core.tables import PREDICTION_NOTE, share, sparkline
 from probe._core.text import printable, table
-from probe._findings.finding import Findings, format_finding
+from probe._findings.finding import Finding, Findings, format_finding, is_about_the_log
 from probe._report.report import Report
 from probe._report.risk import SHARES, Totals
 from probe._report.run_table import headline
@@ -25,16 +25,15 @@ _SPARE = ("histogram", "values", "max |x|", "underflow", "overflow", "subnormal"
 
 def summary(run: RunData) -> str:
     """The headline and the findings."""
-    return f"{headline(run)}\n\n{_findings(run, find(run), _TEXT_WIDTH, False)}"
+    return "\n\n".join(_opening(run, find(run), "", _TEXT_WIDTH, False))
 
 
-def report_text(report: Report, *, width: int, colour: bool, rows: int | None) -> str:
+def report_text(
+    report: Report, *, width: int, colour: bool, rows: int | None, choice: str = ""
+) -> str:
+    """`choice` says which of a folder's runs this is."""
     run, text_width = report.run, min(width, _TEXT_WIDTH)
-    parts = [
-        wrap(headline(run), text_width),
-        _findings(run, report.findings, text_width, colour),
-        *(wrap(f"Damaged: {damage}.", text_width) for damage in run.damage),
-    ]
+    parts = _opening(run, report.findings, choice, text_width, colour)
     if report.advice.scales and not report.spectra.failure:
         parts.append(wrap(verdict(report.advice), text_width))
     if report.tensors and len(run.steps):
@@ -53,17 +52,18 @@ def wrap(text: str, width: int) -> str:
     return "\n".join(_fit(textwrap.fill(printable(text), width), width))
 
 
-def _findings(run: RunData, findings: Findings, width: int, colour: bool) -> str:
-    if not findings:
-        return str(findings) if len(run.steps) else "No step was recorded."
-    blocks = []
-    for finding in findings:
-        text = "\n".join(_fit(format_finding(finding, width), width))
-        if colour:
-            marked = f"\x1b[{_COLOURS[finding.severity]}m{finding.severity}\x1b[0m"
-            text = marked + text.removeprefix(finding.severity)
-        blocks.append(text)
-    return "\n\n".join(blocks)
+def _opening(run: RunData, findings: Findings, choice: str, width: int, colour: bool) -> list[str]:
+    """What is wrong with the log comes even before the headline, whose figures it puts in doubt."""
+    blocks = [_finding(finding, width, colour) for finding in findings] or [str(findings)]
+    first = sum(map(is_about_the_log, findings))
+    heading = [wrap(text, width) for text in (choice, headline(run)) if text]
+    return [*blocks[:first], *heading, *blocks[first:]]
+
+
+def _finding(finding: Finding, width: int, colour: bool) -> str:
+    text = "\n".join(_fit(format_finding(finding, width), width))
+    marked = f"\x1b[{_COLOURS[finding.severity]}m{finding.severity}\x1b[0m"
+    return marked + text.removeprefix(finding.severity) if colour else text
 
 
 def _fit(text: str, width: int) -> list[str]:

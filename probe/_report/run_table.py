@@ -6,6 +6,7 @@ import textwrap
 
 import numpy as np
 
+from probe._analysis.completeness import shortcomings
 from probe._core.formats import TARGETS
 from probe._core.tables import PREDICTION_NOTE, share, sparkline
 from probe._core.text import counted, printable, table
@@ -14,12 +15,21 @@ from probe._storage.run_data import RunData
 
 
 def describe_run(run: RunData) -> str:
-    if not len(run.steps):
-        return headline(run)
-    header = ["tensor", "values", *SHARES, "infs", "nans", "max |x|", f"under|{run.target}|over"]
-    rows = [header, *(_row(run, name) for name in run.names)]
-    note = "Counts are over all steps. " + PREDICTION_NOTE.format(target=run.target)
-    return "\n\n".join([headline(run), table(rows, "<>>>>>>>><"), textwrap.fill(note, 100)])
+    parts = [headline(run)]
+    if len(run.steps):
+        header = [
+            "tensor",
+            "values",
+            *SHARES,
+            "infs",
+            "nans",
+            "max |x|",
+            f"under|{run.target}|over",
+        ]
+        rows = [header, *(_row(run, name) for name in run.names)]
+        note = "Counts are over all steps. " + PREDICTION_NOTE.format(target=run.target)
+        parts += [table(rows, "<>>>>>>>><"), textwrap.fill(note, 100)]
+    return "\n\n".join([*map(str, shortcomings(run)), *parts])
 
 
 def extent(run: RunData) -> str:

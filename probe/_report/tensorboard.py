@@ -26,7 +26,7 @@ _LIVE_POINTS, _LIVE_GROWTH = 4, 1.1
 
 class _Writer:
     def __init__(self, folder: Path) -> None:
-        self.file = EventFile(Path(folder).expanduser())
+        self.file = EventFile(folder)
         self._skipped = self._nonfinite = 0
 
     def steps(self, run: RunData, columns: Columns) -> None:

@@ -28,6 +28,7 @@ _SPAN = struct.Struct("<2I")
 
 class Chunk(NamedTuple):
     source: Source
+    notes: bytes
     step_table: bytes
     series: int
     body: int
@@ -39,19 +40,30 @@ class Chunk(NamedTuple):
         return len(self.step_table) // STEP.itemsize
 
 
-def encode(notes: dict[str, Any], steps: np.ndarray, segments: Sequence[bytes]) -> bytes:
+def head(log_id: str, steps: int) -> bytes:
+    """The signature and the first chunk, which are of one size whatever `steps` is."""
+    notes = f'{{"id": "{log_id}", "version": {VERSION}, "steps_before": {steps:19}}}'
+    return SIGNATURE.pack(MAGIC, VERSION) + _encode(notes, b"", [])
+
+
+def encode(
+    notes: dict[str, Any], steps: np.ndarray | None = None, segments: Sequence[bytes] = ()
+) -> bytes:
     """`segments` is indexed by series, and is empty where a series has no record."""
+    return _encode(json.dumps(notes), b"" if steps is None else steps.tobytes(), segments)
+
+
+def _encode(notes: str, steps: bytes, segments: Sequence[bytes]) -> bytes:
     sealed = [data and data + _seal(data, series) for series, data in enumerate(segments)]
     offsets = itertools.accumulate(map(len, sealed), initial=4 * (len(sealed) + 1))
     body = np.fromiter(offsets, "<u4").tobytes() + b"".join(sealed)
-    text = json.dumps(notes).encode() if notes else b""
-    sizes = _SIZES.pack(len(text), len(steps), len(sealed), len(body), zlib.crc32(body))
-    head = sizes + text + steps.tobytes()
-    return _PREFIX.pack(CHUNK_MARK, zlib.crc32(head)) + head + body
+    counts = len(notes), len(steps) // STEP.itemsize, len(sealed), len(body)
+    checked = _SIZES.pack(*counts, zlib.crc32(body)) + notes.encode() + steps
+    return _PREFIX.pack(CHUNK_MARK, zlib.crc32(checked)) + checked + body
 
 
-def decode(source: Source, read: Read, at: int, size: int) -> tuple[Chunk, dict[str, Any]] | None:
-    """The chunk at this offset and its notes; None if it is torn or its head is corrupt."""
+def decode(source: Source, read: Read, at: int, size: int) -> Chunk | None:
+    """The chunk at this offset; None if it is torn or its head is corrupt."""
     fixed = read(at, _PREFIX.size + _SIZES.size)
     if len(fixed) < _PREFIX.size + _SIZES.size:
         return None
@@ -62,10 +74,10 @@ def decode(source: Source, read: Read, at: int, size: int) -> tuple[Chunk, dict[
     if mark != CHUNK_MARK or body + body_bytes > size:
         return None
     rest = read(at + len(fixed), rest_bytes)
-    if zlib.crc32(rest, zlib.crc32(fixed[_PREFIX.size :])) != checksum:
+    if len(rest) < rest_bytes or zlib.crc32(rest, zlib.crc32(fixed[_PREFIX.size :])) != checksum:
         return None
-    chunk = Chunk(source, rest[text_bytes:], series, body, body + body_bytes, body_checksum)
-    return chunk, json.loads(rest[:text_bytes]) if text_bytes else {}
+    notes, table = rest[:text_bytes], rest[text_bytes:]
+    return Chunk(source, notes, table, series, body, body + body_bytes, body_checksum)
 
 
 def body_is_sound(chunk: Chunk, read: Read) -> bool:
@@ -80,7 +92,10 @@ def segment(chunk: Chunk, read: Read, series: int) -> bytes | None:
     if len(span) < _SPAN.size:
         return None
     start, stop = _SPAN.unpack(span)
-    if not 0 < start <= stop <= chunk.end - chunk.body:
+    first, last = 4 * (chunk.series + 1), chunk.end - chunk.body
+    # An empty segment has no checksum. A wrong offset shows in its neighbour's, or here.
+    is_adrift = (series == 0 and start != first) or (series == chunk.series - 1 and stop != last)
+    if is_adrift or not first <= start <= stop <= last:
         return None
     sealed = read(chunk.body + start, stop - start)
     data = sealed[:-4]

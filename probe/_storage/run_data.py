@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import difflib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from probe._core.formats import dtype_code
 from probe._core.stats import History, history_from_records, merge_histories
 from probe._findings.finding import Findings, from_fields
-from probe._storage import chunks, folder
-from probe._storage.sources import SavedFile
-from probe._storage.stream import Stream, read_stream
+from probe._storage import chunks
+from probe._storage.stream import Stream
 
 
 class RunData:
@@ -30,12 +29,14 @@ class RunData:
 
     def __init__(self, streams: Sequence[Stream]) -> None:
         self.streams = sorted(streams, key=_replica_of)
-        about = self.streams[0].about
+        about = collections.ChainMap(*(stream.about for stream in self.streams))
         self.target = about.get("target", "float16")
         self.label = about.get("label", "")
         self.compute_dtype = about.get("compute_dtype")
         self.replicas = [_replica_of(stream) for stream in self.streams]
         self.dropped = max(stream.dropped for stream in self.streams)
+        self.is_unfinished = any(stream.is_unfinished for stream in self.streams)
+        self.missing_replicas = [r for stream in self.streams for r in stream.missing_replicas]
 
         self._series: dict[str, list[tuple[int, int, str | None]]] = {}
         for index, stream in enumerate(self.streams):
@@ -110,8 +111,3 @@ class RunData:
 
 def _replica_of(stream: Stream) -> int:
     return stream.about.get("replica", 0)
-
-
-def read_streams(run: Path) -> list[Stream]:
-    """Those in one run's folder. They may still be being written."""
-    return [read_stream([SavedFile(path)]) for path in folder.stream_paths(run)]

@@ -40,7 +40,8 @@ def run_of(tmp_path):
 @pytest.mark.parametrize("steps", [0, 1, 2, 100])
 @pytest.mark.parametrize("loss", [None, 1.0])
 def test_a_healthy_run_of_any_length(run_of, steps, loss):
-    assert verdicts(run_of({"grad/w": sound, "act/a": sound}, steps=steps, loss=loss)) == []
+    run = run_of({"grad/w": sound, "act/a": sound}, steps=steps, loss=loss)
+    assert verdicts(run) == [("warning", "empty-run")] * (steps == 0)
 
 
 def test_a_run_of_no_tensors_or_empty_ones(run_of):

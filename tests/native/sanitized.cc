@@ -1,8 +1,10 @@
 // Drives the native core on buffers of exactly the right size, for the sanitizers to watch.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <thread>
 
@@ -48,20 +50,66 @@ bool Agree(const std::vector<int64_t>& a, const std::vector<int64_t>& b) {
   return a.size() == b.size();
 }
 
+// Whatever a reader accepts must be a record that a scan could have given.
+bool IsPossible(const int64_t* record, int64_t infinity) {
+  const int64_t binned = std::accumulate(record, record + kBins, int64_t{0});
+  const int64_t smallest = binned ? MinKey(record[kMinKey]) : 0;
+  return std::all_of(record, record + kRecordWidth, [](int64_t field) { return field >= 0; }) &&
+         record[kSize] == binned + record[kZeros] + record[kNans] + record[kInfs] &&
+         record[kOverflow] + record[kUnderflow] + record[kSubnormal] <= binned &&
+         (smallest > 0) == (binned > 0) && smallest <= record[kMaxKey] &&
+         record[kMaxKey] < infinity;
+}
+
+std::string Mutated(std::string bytes) {
+  for (int edits = 1 + random_bits() % 3; edits && !bytes.empty(); --edits) {
+    const size_t at = random_bits() % bytes.size(), length = 1 + random_bits() % 10;
+    switch (random_bits() % 5) {
+      case 0:
+        bytes[at] = static_cast<char>(random_bits());
+        break;
+      case 1:
+        bytes[at] ^= 1 << random_bits() % 8;
+        break;
+      case 2:
+        bytes.insert(at, length, '\xff');  // makes a number huge
+        break;
+      case 3:
+        bytes.erase(at, length);
+        break;
+      default:
+        bytes.resize(at);
+    }
+  }
+  return bytes;
+}
+
 void CheckPacking(const std::vector<int64_t>& records) {
+  const int64_t steps = records.size() / kRecordWidth, series = 0;
+  const storage::SegmentBounds bounds{2, 100, 100 + steps, Float64::kInfinity};
   storage::Packer packer;
-  for (size_t at = 0; at < records.size(); at += kRecordWidth) {
-    const int64_t series = 0;
-    packer.AddStep(at, &records[at], &series, 1);
-  }
-  std::string segment = packer.Take().at(0);
+  for (int64_t i = 0; i < steps; ++i) packer.AddStep(i, &records[i * kRecordWidth], &series, 1);
   std::vector<int64_t> positions, unpacked;
-  Require(storage::Unpack(segment, 2, 0, positions, unpacked) && Agree(unpacked, records),
-          "round trip");
-  for (int i = 0; i < 20; ++i) {
-    segment[random_bits() % segment.size()] = static_cast<char>(random_bits());
-    storage::Unpack(segment.substr(0, random_bits() % segment.size()), 2, 0, positions, unpacked);
+  Require(storage::Unpack(packer.Take().at(0), bounds, positions, unpacked), "unpacking");
+  Require(Agree(unpacked, records), "round trip");
+
+  int accepted = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    for (int i = 0; i < 2; ++i) {
+      packer.AddStep(i, &records[random_bits() % steps * kRecordWidth], &series, 1);
+    }
+    const std::string mutated = Mutated(packer.Take().at(0));
+    const std::vector<char> exact(mutated.begin(), mutated.end());
+    positions.clear();
+    unpacked.clear();
+    accepted += storage::Unpack({exact.data(), exact.size()}, bounds, positions, unpacked);
+    for (size_t i = 0; i < positions.size(); ++i) {
+      const int64_t earliest = i ? positions[i - 1] + 1 : bounds.first_position;
+      Require(earliest <= positions[i] && positions[i] < bounds.end_position, "a position");
+      Require(IsPossible(&unpacked[i * kRecordWidth], bounds.infinity), "a possible record");
+    }
   }
+  Require(0 < accepted && accepted < 1000, "the fuzz reaches both outcomes");
 }
 
 }  // namespace
