@@ -24,8 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(
             subparsers.add_parser(name, help=command.HELP, description=command.HELP)
         )
-    args = parser.parse_args(argv)
-    if args.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    script: list[str] = []
+    if arguments[:1] == ["run"]:
+        arguments[1:], script = commands["run"].split_off_script(arguments[1:])
+    args = parser.parse_args(arguments)
+    args.script = script
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return commands[args.command].main(args)

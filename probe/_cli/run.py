@@ -1,27 +1,34 @@
-"""probe run"""
+"""probe run: becomes `python SCRIPT ARGS`, so that the script starts and ends as it always does.
+
+Recording is attached from inside the new process: see startup/sitecustomize.py.
+"""
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
-import runpy
-import signal
+import subprocess
 import sys
-import traceback
+from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import NoReturn
 
 from probe._core.formats import TARGETS
-from probe._core.warn import WarnOnce
-from probe._findings.errors import NumericsError
-from probe._recording.options import Options, check_options
-from probe._run import data_of
-
-if TYPE_CHECKING:
-    from probe._attach.script import ScriptWatch
+from probe._recording.options import check_options
+from probe._storage.folder import next_run_number
 
 HELP = "record an unmodified training script"
+_STARTUP = Path(__file__).absolute().with_name("startup")
+_FLAGS_WITH_A_VALUE = (
+    "--logdir",
+    "--target",
+    "--layers",
+    "--every",
+    "--first-step",
+    "--tensorboard",
+)
+_FLAGS_THAT_HIDE_STARTUP = {"-E", "-I", "-S"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,13 +42,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stop-on-error", action="store_true", help="stop once training is being harmed")
     add("--explain", action="store_true", help="replay a step to find the cause of an error")
     add("--tensorboard", metavar="DIR", help="write TensorBoard events here during training")
-    add("script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and its arguments")
+    add("script", nargs="*", metavar="SCRIPT", help="a script, -m MODULE or -c CODE, and arguments")
 
 
-def main(args: argparse.Namespace) -> int:
-    command = args.script[1:] if args.script[0] == "--" else args.script
-    if not command or not os.path.exists(command[0]):
-        raise FileNotFoundError(f"cannot find the script {' '.join(command[:1])}")
+def split_off_script(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """probe's own flags, and the script with its arguments, which argparse must never see."""
+    at = 0
+    while at < len(arguments) and arguments[at] != "--":
+        flag = arguments[at]
+        if flag in ("-", "") or flag[0] != "-" or flag[1] in "mc":
+            return list(arguments[:at]), list(arguments[at:])
+        at += 1 + any(whole.startswith(flag) for whole in _FLAGS_WITH_A_VALUE)
+    return list(arguments[:at]), list(arguments[at + 1 :])
+
+
+def main(args: argparse.Namespace) -> NoReturn:
+    if not args.script:
+        raise ValueError("give the script to run, or -m MODULE")
+    first = args.script[0]
+    if first[:2] not in ("-", "-m", "-c") and not os.path.exists(first):
+        raise FileNotFoundError(f"cannot find the script {first}")
     options = check_options(
         logdir=args.logdir,
         target=args.target,
@@ -51,63 +71,18 @@ def main(args: argparse.Namespace) -> int:
         stop_on_error=args.stop_on_error,
         tensorboard=args.tensorboard,
     )
-    attachment = _Attachment(options, args.explain)
-    try:
-        return _execute(command)
-    finally:
-        attachment.summarise()
+    first_run = next_run_number(options.logdir) if options.logdir else 0
+    settings = {"options": vars(options), "explain": args.explain, "first_run": first_run}
+    environment = os.environ | {
+        "PROBE_RUN_SETTINGS": json.dumps(settings, default=os.fspath),
+        "PROBE_RUN_PROCESS": str(os.getpid()),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.getenv("PYTHONPATH")])),
+    }
+    os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *args.script], environment)
 
 
-class _Attachment:
-    """Waits for the script to import Keras, because the script may first set it up."""
-
-    def __init__(self, options: Options, explains: bool) -> None:
-        import wrapt
-
-        self._options, self._explains = options, explains
-        self._watch: ScriptWatch | None = None
-        self._warn = WarnOnce()
-        self._process = os.getpid()
-        for name in ("keras", "tf_keras"):
-            wrapt.register_post_import_hook(self._attach, name)
-
-    def _attach(self, package: ModuleType) -> None:
-        with self._warn.on_failure(f"attach to {package.__name__}"):
-            from probe._attach.script import ScriptWatch
-
-            self._watch = self._watch or ScriptWatch(self._options, self._explains)
-            self._watch.watch(package)
-
-    def summarise(self) -> None:
-        if os.getpid() != self._process:
-            return
-        with self._warn.on_failure("print the summary"):
-            from probe._report.report_text import summary
-
-            runs = self._watch.finish() if self._watch else []
-            parts = [summary(data_of(run)) for run in runs] or [
-                "nothing was recorded: no Keras optimizer applied gradients in TensorFlow 2."
-            ]
-            if runs and self._options.logdir:
-                parts.append(f"For more: probe report {self._options.logdir}")
-            sys.stdout.flush()
-            print("\nprobe: " + "\n\n".join(parts), file=sys.stderr)
-
-
-def _execute(command: list[str]) -> int:
-    """Run the script as `python` would. SystemExit passes through."""
-    script = command[0]
-    sys.argv = command
-    sys.path[0] = str(Path(script).resolve().parent)
-    try:
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
-    except NumericsError:
-        print("probe: training was stopped by --stop-on-error", file=sys.stderr)
-        return 1
-    except (Exception, KeyboardInterrupt) as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-    return 0
+def _interpreter_flags() -> list[str]:
+    """Those of `python -u -W error -m probe run` hold for the script too."""
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags += ["-u"] * getattr(sys.stdout, "write_through", False)
+    return [flag for flag in flags if flag not in _FLAGS_THAT_HIDE_STARTUP]

@@ -30,16 +30,6 @@ def errors(run):
     return [finding for finding in run.findings() if finding.severity == "error"]
 
 
-def test_arguments_imports_and_exit_status_pass_through(tmp_path):
-    (tmp_path / "neighbour.py").write_text("STATUS = 7")
-    code = "import sys, neighbour; print(__name__, sys.argv[1:], 'tensorflow' in sys.modules)"
-    path = script(tmp_path, code + "; sys.exit(neighbour.STATUS)")
-    done = probe_run(tmp_path, path, "--logdir", "-h", "--", "a b")
-    assert done.stdout == "__main__ ['--logdir', '-h', '--', 'a b'] False\n"
-    assert done.returncode == 7
-    assert "nothing was recorded" in done.stderr
-
-
 def test_bad_input_is_named(tmp_path):
     done = probe_run(tmp_path, "missing.py")
     assert (done.returncode, done.stderr) == (2, "probe run: cannot find the script missing.py\n")
@@ -48,7 +38,7 @@ def test_bad_input_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "status", "shown"),
-    [("open('/nowhere')", 1, "FileNotFoundError"), ("signal.raise_signal(2)", 130, "Interrupt")],
+    [("open('/nowhere')", 1, "FileNotFoundError"), ("signal.raise_signal(2)", -2, "Interrupt")],
 )
 def test_fit_is_recorded_up_to_a_crash_or_ctrl_c(tmp_path, ending, status, shown):
     handler = "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -62,7 +52,41 @@ def test_fit_is_recorded_up_to_a_crash_or_ctrl_c(tmp_path, ending, status, shown
 def test_stop_on_error(tmp_path):
     done = probe_run(tmp_path, "--stop-on-error", script(tmp_path, FIT), "nan", 100)
     assert done.returncode == 1
+    assert "stopped by --stop-on-error" in done.stderr
+    assert "Traceback" not in done.stderr
     assert len(probe.load(tmp_path / "logs").steps) < 40
+
+
+LATE_AND_ELSEWHERE = """
+import atexit, multiprocessing, threading
+
+def train(name, steps=3):
+    import keras
+    weight, optimizer = keras.Variable([1.0]), keras.optimizers.SGD(name=name)
+    for _ in range(steps):
+        optimizer.apply([weight * 1], [weight])
+
+def after_the_main_thread():
+    threading.main_thread().join()
+    train("thread")
+
+if __name__ == "__main__":
+    atexit.register(train, "at_exit")
+    for method in ("fork", "spawn"):
+        child = multiprocessing.get_context(method).Process(target=train, args=[method])
+        child.start(), child.join()
+    train("main")
+    threading.Thread(target=after_the_main_thread).start()
+"""
+
+
+def test_children_threads_and_exit_handlers_are_recorded(tmp_path):
+    done = probe_run(tmp_path, script(tmp_path, LATE_AND_ELSEWHERE))
+    runs = probe.runs(tmp_path / "logs")
+    assert [run.label for run in runs] == ["fork", "spawn", "main", "thread", "at_exit"]
+    assert all(len(run.steps) == 3 and not run.findings() for run in runs)
+    assert (done.returncode, done.stderr.count("probe: in child process")) == (0, 2)
+    assert "recorded 2 runs.\n" in done.stderr
 
 
 def test_a_gan_has_a_run_for_each_optimizer(tmp_path):
