@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 import numpy as np
@@ -48,7 +49,8 @@ def choose(device: str, *, jit: bool) -> tuple[str, list[str]]:
 
 def new_ring(device: str | None, capacity: int) -> DeviceRing:
     """For the code that is being run or traced. With no `device`, on TensorFlow's default."""
-    with tf.init_scope(), tf.device(device or ""):
+    # Not tf.device(""), which means the CPU.
+    with tf.init_scope(), tf.device(device) if device else contextlib.nullcontext():
         device = graphs.hidden_variable(tf.constant(0.0)).device
     if _route_here(device) == "plain":
         return PlainRing(device, capacity)
