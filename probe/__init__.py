@@ -10,6 +10,7 @@ from probe._analysis.advice import ScaleAdvice
 from probe._analysis.compare import Comparison
 from probe._core.record import EXPONENTS
 from probe._core.stats import History, Stats
+from probe._failure import Failure
 from probe._findings.errors import NumericsError
 from probe._findings.finding import Finding, Findings
 from probe._run import Run, compare, load, runs
@@ -26,6 +27,7 @@ __all__ = [
     "EXPONENTS",
     "Callback",
     "Comparison",
+    "Failure",
     "Finding",
     "Findings",
     "History",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -15,10 +17,12 @@ from probe._analysis.compare import Comparison, compare_runs
 from probe._analysis.findings import find
 from probe._core.paths import local_path
 from probe._core.stats import History
+from probe._failure import Failure
 from probe._findings.finding import Findings
 from probe._report.frame import to_pandas
 from probe._report.run_table import describe_run, extent
 from probe._report.tensorboard import export
+from probe._storage.failure import FILE_NAME, decode
 from probe._storage.folder import find_runs
 from probe._storage.reader import read_streams
 from probe._storage.run_data import RunData
@@ -52,7 +56,8 @@ class Run:
     """Tells apart the runs of a script that has several optimizers."""
     replicas: list[int]
 
-    def __init__(self, streams: Sequence[Stream]) -> None:
+    def __init__(self, streams: Sequence[Stream], saved_step: bytes | Path | None = None) -> None:
+        self._saved_step = saved_step
         data = self._data = RunData(streams)
         self.steps, self.loss, self.loss_scale = data.steps, data.loss, data.loss_scale
         self.applied, self.names, self.dropped = data.applied, data.names, data.dropped
@@ -71,6 +76,11 @@ class Run:
     def damage(self) -> list[str]:
         """What was found torn, corrupt or missing on disk."""
         return self._data.damage
+
+    @functools.cached_property
+    def failure(self) -> Failure | None:
+        """The first step that did harm, if `explain=True` or `Probe.watch` caught one."""
+        return Failure(decode(self._saved_step)) if self._saved_step else None
 
     def replica(self, replica: int) -> Run:
         """What one of `replicas` recorded."""
@@ -133,12 +143,17 @@ def _pictures() -> ModuleType:
 
 def load(logdir: str | os.PathLike[str]) -> Run:
     """Open the newest run in a log folder. It may still be being written."""
-    return Run(read_streams(find_runs(logdir)[-1]))
+    return _open(find_runs(logdir)[-1])
 
 
 def runs(logdir: str | os.PathLike[str]) -> list[Run]:
     """Open every run in a log folder, oldest first."""
-    return [Run(read_streams(run)) for run in find_runs(logdir)]
+    return [_open(run) for run in find_runs(logdir)]
+
+
+def _open(run: Path) -> Run:
+    saved_step = run.absolute() / FILE_NAME
+    return Run(read_streams(run), saved_step if saved_step.is_file() else None)
 
 
 def compare(

@@ -17,7 +17,7 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
     """Records every step of `model.fit`, in Keras 3 or Keras 2. It takes `Probe`'s options.
 
     stop_on_error: end the fit once training is being harmed.
-    explain: when an error first shows, replay a step to find its cause, and save that with the run.
+    explain: catch the first step that does harm, replay it to find the cause, and save both.
 
     Fitting the same model again with the same callback continues the run.
     """
@@ -61,7 +61,7 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
         if self._fit is not None:
             self._fit.end()
         if self._fit is None or not self._fit.can_continue(self.model, self.params):
-            self._fit = FitWatch(self.model, self._options, self.params)
+            self._fit = FitWatch(self.model, self._options, self._explains, self.params)
             weakref.finalize(self, self._fit.session.pipeline.close_soon).atexit = False
         self._fit.begin(self.params)
 
@@ -69,6 +69,14 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
         if self._fit is not None:
             self._fit.expects_step = True
 
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._fit is not None:
+            self._fit.begin_evaluation()
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if self._fit is not None:
+            self._fit.end_evaluation(logs)
+
     def on_train_end(self, logs: Any = None) -> None:
         if self._fit is not None:
-            self._fit.end()
+            self._fit.finish()

@@ -11,8 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from probe._attach.catching.catcher import Catcher
+from probe._attach.evaluation import Evaluation, finish_fit
 from probe._attach.session import Session
 from probe._attach.train_function import WatchedTrainFunction
+from probe._core.warn import logger
 from probe._recording.options import Options
 from probe._recording.ring import NO_RUN
 from probe._run import Run
@@ -23,7 +26,7 @@ from probe._tf.private import keras_parts
 class FitWatch:
     """`fit`, in its methods, is any object that the callbacks of one fit share."""
 
-    def __init__(self, model: Any, options: Options, fit: object) -> None:
+    def __init__(self, model: Any, options: Options, explains: bool, fit: object) -> None:
         self.expects_step = False
         self._model, self._fit = model, fit
         traced = getattr(model.train_function, "instruments", [])
@@ -33,7 +36,9 @@ class FitWatch:
         ) or Instrument(model, options.activations, follows_optimizers=True)
         self.session = Session(options, self._instrument)
         self.session.pipeline.raises = False  # a fit has a gentler way to stop
+        self._catcher = Catcher(self.session) if explains else None
         self._function: WatchedTrainFunction | None = None
+        self._evaluation: tuple[Evaluation, Callable[[], None]] | None = None
 
     def can_continue(self, model: Any, fit: object) -> bool:
         return model is self._model and self._instrument not in self._taken(fit)
@@ -53,6 +58,8 @@ class FitWatch:
             if other._fit is not fit:
                 other.end()
         self.session.open(_while_fitting())
+        if self._catcher:
+            self._catcher.start()
         with instrument.warn.on_failure("attach to the model"):
             assert instrument.optimizers is not None
             instrument.recorder.tap_run = NO_RUN
@@ -67,7 +74,29 @@ class FitWatch:
             function.wrappers.append(self)
             self._function = function
 
+    def begin_evaluation(self) -> None:
+        evaluation = Evaluation(self.session, self._catcher, self._model)
+        self._evaluation = evaluation, evaluation.keep_batches()
+
+    def end_evaluation(self, logs: Any) -> None:
+        if self._evaluation:
+            (evaluation, stop), self._evaluation = self._evaluation, None
+            stop()
+            evaluation.conclude(logs)
+
+    def finish(self) -> None:
+        """For a fit that has come to its end."""
+        if self._function is not None:
+            finish_fit(self.session, self._catcher, self._model)
+            if self.session.options.stop_on_error and self.session.pipeline.errors():
+                logger.error("probe: %s", self.session.pipeline.stop_error())
+        self.end()
+
     def end(self) -> None:
+        if self._catcher:
+            self._catcher.abandon()
+        if self._evaluation:
+            self._evaluation[1]()
         if self._function is not None:
             self._function.wrappers.remove(self)
             self._function = None
@@ -82,10 +111,16 @@ class FitWatch:
         if pipeline.options.stop_on_error and pipeline.errors():
             self._model.stop_training = True
         try:
-            logs = train(batches)
+            logs = (
+                self._catcher.train(self._model, train, batches)
+                if self._catcher
+                else train(batches)
+            )
         except (StopIteration, tf.errors.OutOfRangeError):
             raise  # the end of an epoch
-        except BaseException:
+        except BaseException as error:
+            if self._catcher and isinstance(error, Exception):
+                self._catcher.look()
             self.end()
             raise
         if not self._instrument.recorder.steps_launched:

@@ -2,26 +2,76 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
+from probe._attach import checks
+from probe._attach.catching.catcher import Catcher
+from probe._attach.evaluation import Evaluation, finish_fit
 from probe._attach.session import Session
 from probe._recording.options import Options
 from probe._run import Run
+from probe._tf import owners
 from probe._tf.instrument import Instrument
-from probe._tf.private import keras_parts
+from probe._tf.private import functions, keras_parts
+
+Method = Callable[..., Any]
 
 
 class ScriptWatch:
     def __init__(self, options: Options, explains: bool) -> None:
-        instrument = Instrument(None, options.activations, follows_optimizers=True)
-        self._session = Session(options, instrument)
+        self._instrument = Instrument(None, options.activations, follows_optimizers=True)
+        self._session = Session(options, self._instrument)
         self._session.open()
+        self._catcher = Catcher(self._session) if explains else None
+        if self._catcher:
+            self._catcher.start()
+            self._session.patches.add(functions.FUNCTION, "__call__", self._catcher.call_any)
 
     def watch(self, package: ModuleType) -> None:
         if not keras_parts.is_keras_2(package):
             keras_parts.require_tensorflow_backend()
         self._session.watch([package])
+        trainer = next(c for c in package.Model.__mro__ if "make_train_function" in vars(c))
+        self._session.patches.add(trainer, "fit", self._fit)
+        self._session.patches.add(trainer, "evaluate", self._evaluate)
+        if self._catcher:
+            self._session.patches.add(trainer, "make_train_function", self._make_train_function)
 
     def finish(self) -> list[Run]:
+        if self._catcher:
+            self._catcher.finish()
+        with self._instrument.warn.on_failure("check the models' state"):
+            for run in self._session.pipeline.catch_up(lambda: list(self._session.pipeline.runs)):
+                if (optimizer := self._instrument.optimizer_of(run)) is not None:
+                    for model in owners.models_trained_by(optimizer):
+                        checks.check_state(self._session, run, model)
         self._session.close()
         return [self._session.history(run) for run in sorted(self._session.pipeline.runs)]
+
+    def _fit(self, method: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(model, *args, **kwargs)
+        finish_fit(self._session, self._catcher, model)
+        return result
+
+    def _evaluate(self, method: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        evaluation = Evaluation(self._session, self._catcher, model)
+        if self._catcher and getattr(model, "optimizer", None) is not None:
+            model.make_test_function()
+        stop = evaluation.keep_batches()
+        try:
+            logs = method(model, *args, **kwargs)
+        finally:
+            stop()
+        evaluation.conclude(logs)
+        return logs
+
+    def _make_train_function(self, method: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        assert self._catcher
+        previous, result = model.train_function, method(model, *args, **kwargs)
+        if model.train_function is not previous:
+            made = model.train_function
+            model.train_function = functools.partial(self._catcher.train, model, made)
+        return result and model.train_function  # Keras 2 gives the function, and Keras 3 None

@@ -27,7 +27,14 @@ class Session:
         recorder = self.instrument.recorder
         if recorder.pipeline:
             recorder.pipeline.close()
-        self.pipeline.open(is_wanted)
+
+        def stays_open() -> bool:
+            if not (answer := is_wanted()):
+                patches.remove_all()
+            return answer
+
+        patches = self.patches
+        self.pipeline.open(stays_open)
         with self.instrument.warn.on_failure("start recording"):
             recorder.attach(self.pipeline)
 
@@ -37,7 +44,8 @@ class Session:
 
     def history(self, run: int) -> Run:
         self.pipeline.begin(run)
-        return Run(self.pipeline.catch_up(self.pipeline.runs[run].everything))
+        live = self.pipeline.runs[run]
+        return Run(self.pipeline.catch_up(live.everything), live.failure)
 
     def close_soon(self) -> None:
         """For finalizers, which may run on any thread and must not wait."""

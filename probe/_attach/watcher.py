@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
+import itertools
 import weakref
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import tensorflow as tf
 
+from probe._attach import checks
+from probe._attach.catching.catcher import Catcher
 from probe._attach.session import Session
 from probe._recording.options import Activations, Folder, check_options
 from probe._run import Run
@@ -15,9 +20,11 @@ from probe._scan.tensors import dense_values
 from probe._tf.gradients import VariableNames, check_loss, check_loss_scale, name_gradients
 from probe._tf.instrument import Instrument
 from probe._tf.private import keras_parts
-from probe._tf.private.graphs import unconverted
+from probe._tf.private.graphs import as_autograph_would, unconverted
 
+P = ParamSpec("P")
 T = TypeVar("T")
+_CALLS_TO_RECORD = 100  # more than any gradients are accumulated over
 
 
 class Probe:
@@ -69,6 +76,7 @@ class Probe:
         session.open()
         session.pipeline.begin(self._run)
         session.watch(keras_parts.loaded_packages())
+        self._catcher: Catcher | None = None
         self._finalizer = weakref.finalize(self, session.close_soon)
         self._finalizer.atexit = False
 
@@ -117,13 +125,50 @@ class Probe:
     def _is_closed(self) -> bool:
         return not (self._session.pipeline.is_open or self._session.pipeline.is_inherited)
 
+    def watch(self, step: Callable[P, T]) -> Callable[P, T]:
+        """Return `step`, a function or a tf.function that calls `record`, with its calls kept.
+
+        The first call that does harm is replayed to find the cause, and saved as `Run.failure`.
+        """
+        if not callable(step) or hasattr(step, "train_step"):
+            raise TypeError(f"step must be a function or a tf.function, not {step!r}")
+        if self._catcher is None and not self._is_closed():
+            self._catcher = Catcher(self._session)
+            self._catcher.start()
+            atexit.register(self.close)  # the last steps are looked into on closing
+        calls = itertools.count()
+
+        @unconverted
+        @functools.wraps(step, updated=())
+        def watched(*args: P.args, **kwargs: P.kwargs) -> T:
+            if self._catcher is None or not tf.executing_eagerly():
+                return as_autograph_would(step)(*args, **kwargs)
+            if next(calls) == _CALLS_TO_RECORD and not self._instrument.recorder.steps_launched:
+                self._instrument.warn("unseen", "the watched step does not call record")
+            return self._catcher.call(step, step, *args, **kwargs)
+
+        return watched
+
+    def _check(self) -> None:
+        is_live = self._session.pipeline.is_open and tf.executing_eagerly()
+        if is_live and self._instrument.model is not None:
+            checks.check_state(self._session, self._run, self._instrument.model)
+
     def history(self) -> Run:
         """Every step so far. Waits for the device."""
+        if self._catcher:
+            self._catcher.look()
+        self._check()
         return self._session.history(self._run)
 
     def close(self) -> None:
         """Write the last steps and stop recording. `history` still works."""
         self._finalizer.detach()
+        catcher, self._catcher = self._catcher, None
+        if catcher:
+            atexit.unregister(self.close)
+            catcher.finish()
+        self._check()
         self._session.close()
 
     def __enter__(self) -> Probe:

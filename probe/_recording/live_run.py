@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import collections
 import json
+import os
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +19,8 @@ from probe._findings.finding import Finding, to_fields
 from probe._recording.assembly import Steps
 from probe._recording.options import Options
 from probe._recording.sites import Sites
-from probe._storage.chunks import NONFINITE_GRADIENT
+from probe._storage import failure
+from probe._storage.chunks import HAS_LOSS, NONFINITE_GRADIENT
 from probe._storage.folder import RunFolder
 from probe._storage.run_data import RunData
 from probe._storage.stream import Stream
@@ -26,25 +29,37 @@ from probe._storage.writer import StreamWriter
 # A review waits for this many times as long as the last one took.
 _CALM_PAUSE, _ALARMED_PAUSE = 1000, 20
 _SHORTEST_PAUSE = 0.5
+_NONFINITE_LOSSES_KEPT = 3
 
 _runs_begun: collections.Counter[Path] = collections.Counter()
 
 
+class Suspect(NamedTuple):
+    """A step that deserves a replay. It `did_harm` if that is known without one."""
+
+    step: int
+    did_harm: bool
+
+
 class LiveRun:
-    """Only the drain thread calls it. Others may read `errors` and `steps`."""
+    """Only the drain thread calls it. Others may read its public fields."""
 
     def __init__(self, options: Options, sites: Sites, number: int, warn: WarnOnce) -> None:
         self.errors: dict[str, Finding] = {}
-        """The first of each kind."""
+        """One of each kind."""
         self.steps = 0
         """How many have been drained, over all replicas."""
+        self.suspects: frozenset[Suspect] = frozenset()
+        self.failure: bytes | Path | None = None
+        """The file of the step that did harm; its contents, if there is nowhere to put it."""
         self._options, self._warn = options, warn
         self._info, self._series = sites.runs[number], sites.series
         self._writers: dict[int, StreamWriter] = {}
         self._folder: RunFolder | None = None
         self._next_step: dict[int, int] = {}
         self._reviewed_steps = 0
-        self._is_alarmed = False
+        self._is_alarmed = self._was_loss_nonfinite = False
+        self._failed_step = 0
         self._reviewed_at: float | None = None
         self._review_seconds = 0.002
 
@@ -81,6 +96,7 @@ class LiveRun:
         writer.add_steps(table, steps.rows, steps.series, begins, ends)
         self.steps += len(table)
         self._is_alarmed |= bool((table["flags"] & NONFINITE_GRADIENT).any())
+        self._note_nonfinite_losses(table)
 
         start, stop = self.next_step(replica), int(steps.table["step"][mine][-1]) + 1
         self._next_step[replica] = stop
@@ -92,9 +108,37 @@ class LiveRun:
                 "buffer holds; run.dropped counts them. Run fewer steps a call, or pass every=N",
             )
 
-    def save_findings(self, findings: Iterable[Finding]) -> None:
+    def _note_nonfinite_losses(self, table: np.ndarray) -> None:
+        """Where each stretch of them begins. One may do harm even if the scaler skips it."""
+        is_nonfinite = (table["flags"] & HAS_LOSS != 0) & ~np.isfinite(table["loss"])
+        was_nonfinite = np.append(self._was_loss_nonfinite, is_nonfinite)
+        self._was_loss_nonfinite = was_nonfinite[-1]
+        room = max(_NONFINITE_LOSSES_KEPT - len(self.suspects), 0)
+        onsets = table["step"][is_nonfinite & ~was_nonfinite[:-1]][:room]
+        self.suspects |= {Suspect(step, did_harm=False) for step in onsets.tolist()}
+
+    def save_findings(self, findings: Sequence[Finding]) -> None:
         self._first_writer().add_findings(map(to_fields, findings))
         self.flush()
+        self._announce(findings, again=True)
+
+    def save_failure(self, saved: failure.SavedStep) -> None:
+        self._first_writer()
+        self.failure, self._failed_step = failure.encode(saved), saved.step
+        if self._folder:
+            with self._warn.on_failure("save the failing step"):
+                self.failure = failure.write(self._folder.stream_path(0).parent, self.failure)
+
+    def way_back(self) -> str:
+        """How to get the last good weights, if they were kept."""
+        if self.failure is None:
+            return ""
+        is_on_disk = isinstance(self.failure, Path)
+        run = f"probe.load({os.path.dirname(self.failure)!r})" if is_on_disk else "history()"
+        return (
+            f"For the weights from just before step {self._failed_step:,}, call "
+            f"{run}.failure.restore(model, optimizer)."
+        )
 
     def _first_writer(self) -> StreamWriter:
         return self.writer(next(iter(self._writers), 0))
@@ -134,8 +178,16 @@ class LiveRun:
             return
         self._reviewed_steps, self._is_alarmed = self.steps, False
         recent, started = self.recent(), time.thread_time()
-        for finding in find(recent):
-            if finding.severity == "error" and finding.kind not in self.errors:
-                self.errors = {**self.errors, finding.kind: finding}
-                logger.error("probe%s:\n%s", f" ({recent.label})" if recent.label else "", finding)
+        new = self._announce(find(recent))
+        self.suspects |= {Suspect(e.step, did_harm=True) for e in new if e.step is not None}
         self._reviewed_at, self._review_seconds = now, time.thread_time() - started
+
+    def _announce(self, findings: Iterable[Finding], *, again: bool = False) -> list[Finding]:
+        """Log the errors of kinds that are new, or `again` of any kind. Gives those."""
+        label, logged = self._info.about.get("label"), []
+        for finding in findings:
+            if finding.severity == "error" and (again or finding.kind not in self.errors):
+                self.errors = {**self.errors, finding.kind: finding}
+                logger.error("probe%s:\n%s", f" ({label})" if label else "", finding)
+                logged.append(finding)
+        return logged

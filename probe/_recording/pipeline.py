@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Protocol, TypeVar
 
+from probe._analysis.findings import find
 from probe._core import formats
 from probe._core.warn import WarnOnce
 from probe._findings.errors import NumericsError
@@ -17,6 +19,7 @@ from probe._recording.options import Options
 from probe._recording.ring import Ring
 from probe._recording.sites import Sites
 from probe._recording.worker import Worker
+from probe._storage.failure import SavedStep
 
 T = TypeVar("T")
 
@@ -25,6 +28,10 @@ _LONGEST_WAIT = 1.0
 # A signal handler's close() may have interrupted code that the thread then waits for, such as a
 # logger. It gives up after this long, and the thread finishes once the handler has returned.
 _CLOSE_PATIENCE, _EXIT_PATIENCE = 10.0, 120.0
+_NO_WAY_BACK = (
+    "The weights from before the harm were not kept. To keep them, pass explain=True to the "
+    "Callback, --explain to probe run, or your step to Probe.watch."
+)
 
 unfinished: set[Pipeline] = set()
 
@@ -52,6 +59,7 @@ class Pipeline:
         self.runs: dict[int, LiveRun] = {}
         self._sites, self._warn, self._follower = sites, warn, follower
         self._rings: dict[int, tuple[Ring, Assembler]] = {}
+        self._ignored: set[int] = set()
         self._worker: Worker | None = None
         self._clock, self._is_driven = time.monotonic, False
         self._served_at = self._clock()
@@ -96,9 +104,9 @@ class Pipeline:
 
     def before_launch(self) -> None:
         """Call before each step. It waits only if the thread is half a ring behind."""
-        if self.raises and (errors := self.errors()):
+        if self.raises and self.errors():
             self.raises = False  # once, so that a caller who catches it can go on
-            raise NumericsError(errors)
+            raise self.stop_error()
         self._launches += 1
         for ring, _ in self._rings.values():
             if ring.unread() > ring.capacity // 2:
@@ -112,12 +120,32 @@ class Pipeline:
             self.review()
         return Findings(error for run in self.runs.values() for error in run.errors.values())
 
-    def review(self, *, waits_for_device: bool = True) -> None:
-        self.catch_up(lambda: self._review(everything=True), waits_for_device=waits_for_device)
+    def stop_error(self) -> NumericsError:
+        """Says what went wrong, and how to get the last good weights."""
+        runs = [run for run in self.runs.values() if run.errors]
+        found = Findings(f for run in runs for f in find(self.catch_up(run.recent)))
+        errors = Findings(f for f in found if f.severity == "error") or self.errors()
+        return NumericsError(errors, next(filter(None, (r.way_back() for r in runs)), _NO_WAY_BACK))
 
-    def catch_up(self, action: Callable[[], T], *, waits_for_device: bool = True) -> T:
+    def review(self) -> None:
+        self.catch_up(lambda: self._review(everything=True))
+
+    def review_soon(self, first: Callable[[], T], deliver: Callable[[T], object]) -> None:
+        """Without waiting. What `first` gives is delivered once the steps so far are reviewed."""
+
+        def review() -> None:
+            with self._warn.on_failure("look for errors"):
+                result = first()
+                self._drain()
+                self._review(everything=True)
+                deliver(result)
+
+        if self._worker:
+            self._worker.post(review)
+
+    def catch_up(self, action: Callable[[], T]) -> T:
         """Run `action` on the drain thread, once the steps so far have reached their runs."""
-        if waits_for_device and self.is_open:
+        if self.is_open:
             for ring, _ in self._rings.values():
                 ring.wait()
 
@@ -129,6 +157,22 @@ class Pipeline:
 
     def save_findings(self, number: int, findings: list[Finding]) -> None:
         self._call(lambda: self._run(number).save_findings(findings))
+
+    def save_failure(self, number: int, step: SavedStep) -> None:
+        self._call(lambda: self._run(number).save_failure(step))
+
+    def ignore(self, numbers: Set[int]) -> None:
+        self.catch_up(lambda: self._ignored.update(numbers))
+
+    def heed(self, numbers: Set[int]) -> None:
+        """These runs go on from where they were when they were ignored."""
+
+        def heed() -> None:
+            self._ignored -= numbers
+            for (replica, (ring, _)), number in itertools.product(self._rings.items(), numbers):
+                ring.set_step(number, self._run(number).next_step(replica))
+
+        self.catch_up(heed)
 
     def discard_unfinished_step(self, thread: int) -> None:
         def discard() -> None:
@@ -199,7 +243,7 @@ class Pipeline:
                         "ring", f"could not record a step; training goes on: {taken.complaint}"
                     )
                 for steps in assembler.feed(taken):
-                    for number in sorted(set(steps.runs.tolist())):
+                    for number in sorted(set(steps.runs.tolist()) - self._ignored):
                         self._run(number).add(replica, steps, steps.runs == number)
 
     def _review(self, *, everything: bool) -> None:

@@ -56,7 +56,7 @@ class Instrument:
         follows_optimizers: bool = False,
     ) -> None:
         routes.requested()
-        self.model, self.activations = model, activations
+        self.model, self.activations, self._optimizer = model, activations, optimizer
         self._passes = Passes(self._discard_taps)
         self.recorder = Recorder(
             _rows_per_step(model, activations),
@@ -88,6 +88,14 @@ class Instrument:
                 found += self.optimizers.interceptors(package)
         for owner, name, interceptor in found:
             patches.add(owner, name, functools.partial(_when, applies, interceptor))
+
+    def run_of(self, optimizer: Any) -> int | None:
+        """None if it has none yet."""
+        return self.optimizers.runs.get(optimizer) if self.optimizers and optimizer else None
+
+    def optimizer_of(self, run: int) -> Any:
+        followed = list(self.optimizers.runs.items()) if self.optimizers else []
+        return next((optimizer for optimizer, own in followed if own == run), self._optimizer)
 
     def new_run(self, optimizer: Any) -> int:
         inner = getattr(optimizer, "inner_optimizer", optimizer)

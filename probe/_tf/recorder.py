@@ -6,7 +6,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,12 @@ class _Program:
     """How many of each run's steps end in it."""
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.steps = collections.Counter[int]()
+        self.is_ignoring = False
+
+
 class Recorder:
     """A ring for each replica, shared by one or more runs.
 
@@ -62,7 +68,7 @@ class Recorder:
         self._traced: weakref.WeakKeyDictionary[tf.Graph, _Program] = weakref.WeakKeyDictionary()
         self._eager: dict[int, _Program] = {}
         self._last_dtypes: dict[tuple[int, str], tf.DType] = {}
-        self._lock = threading.RLock()
+        self._lock, self._here = threading.RLock(), _Thread()
 
     def attach(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -125,7 +131,31 @@ class Recorder:
             extras = [_as_floats(value, ring.device) for value in (loss, loss_scale)]
             ring.writer()(program.sites[key], tensors, extras)
         if replica == min(self._rings):
-            (self.steps_launched if tf.executing_eagerly() else program.steps)[run] += 1
+            if tf.executing_eagerly():
+                self._count({run: 1})
+            else:
+                program.steps[run] += 1
+
+    @contextlib.contextmanager
+    def ignoring(self, runs: Set[int]) -> Iterator[None]:
+        """For running a traced step of these runs again: it is neither kept nor counted."""
+        assert self.pipeline is not None
+        self.pipeline.ignore(runs)
+        self._here.is_ignoring = True
+        try:
+            yield
+        finally:
+            self._here.is_ignoring = False
+            self.pipeline.heed(runs)
+
+    def count_afresh(self) -> collections.Counter[int]:
+        """Gives a count of the steps that this thread launches from now on, for each run."""
+        self._here.steps = collections.Counter()
+        return self._here.steps
+
+    def _count(self, steps: Mapping[int, int]) -> None:
+        self.steps_launched.update(steps)
+        self._here.steps.update(steps)
 
     def _series_of(
         self, run: int, gradients: Mapping[str, tf.Tensor | None], device: str
@@ -187,12 +217,11 @@ class Recorder:
         return self._traced[graph]
 
     def _launch(self, program: _Program) -> None:
-        if self.pipeline and self.pipeline.is_open:
+        if self.pipeline and self.pipeline.is_open and not self._here.is_ignoring:
             self.sites.lane_threads[program.lane] = self.thread()
             self._before_step()
             self.pipeline.before_launch()
-            for run, steps in program.steps.items():
-                self.steps_launched[run] += steps
+            self._count(program.steps)
 
 
 @contextlib.contextmanager

@@ -64,7 +64,13 @@ def tape_is_recording() -> bool:
 
 def hidden_variable(initial: tf.Tensor) -> tf.Tensor:
     """The handle of a variable that no strategy, tape or checkpoint knows about."""
-    return resource_variable_ops.ResourceVariable(initial, trainable=False).handle
+    handle = resource_variable_ops.ResourceVariable(initial, trainable=False)._handle
+    handle._is_probes = True
+    return handle
+
+
+def is_hidden(handle: tf.Tensor) -> bool:
+    return hasattr(handle, "_is_probes")
 
 
 def captured(handle: tf.Tensor) -> tf.Tensor:

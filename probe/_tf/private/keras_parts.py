@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -41,6 +42,32 @@ def _descendants(cls: type) -> Iterator[type]:
 
 def known_variables(optimizer: Any) -> list[Any]:
     return list(getattr(optimizer, "_trainable_variables", ()))
+
+
+def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
+    """Make its variables, unless it has them."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(inner, "_create_all_weights"):  # Keras 2's legacy optimizers
+        inner._create_all_weights(variables)
+    elif not hasattr(inner, "built"):
+        inner.build(variables)
+    elif not optimizer.built:
+        optimizer.build(variables)
+
+
+@contextlib.contextmanager
+def one_step_a_call(model: Any) -> Iterator[None]:
+    """Keras 3 stops where its batches end. Keras 2 would begin another step, and fail in it."""
+    count = getattr(model, "_steps_per_execution", None)
+    if not isinstance(count, tf.Variable):
+        yield
+        return
+    usual = count.read_value()
+    try:
+        count.assign(1)
+        yield
+    finally:
+        count.assign(usual)
 
 
 def layers_of(model: Any) -> list[Any] | None:

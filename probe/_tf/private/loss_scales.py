@@ -91,3 +91,8 @@ def loss_scale_of(optimizer: Any) -> LossScale | None:
         return Keras3Scale(optimizer)
     factor = getattr(optimizer, "loss_scale_factor", None)
     return None if factor is None else FixedScale(optimizer, float(factor))
+
+
+def scale_variables(optimizer: Any) -> list[Any]:
+    """Keras 2 leaves its scale and its counter out of the optimizer's variables."""
+    return list(getattr(getattr(optimizer, "_loss_scale", None), "_weights", {}).values())

@@ -1,0 +1,196 @@
+"""Choosing which of one step's calls to replay, replaying it, and saving what that shows."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from probe._attach.catching.journal import MEMORY_BOUND, Entry
+from probe._attach.catching.rewind import is_ruined, rewound
+from probe._attach.catching.steps import Step
+from probe._attach.session import Session
+from probe._explain import explain_recorded
+from probe._findings.finding import Finding, diagnosis
+from probe._findings.parts import Cause, Harm
+from probe._recording.live_run import LiveRun, Suspect
+from probe._storage.failure import SavedStep
+from probe._tf import owners
+from probe._tf.instrument import diverted
+from probe._tf.private import accesses
+
+_MOST_SUSPECTS = 8  # of a run: a replay takes seconds, and a fault that recurs tells nothing new
+_REVIEW_ENTRIES, _REVIEW_BYTES = 256, 256 << 20
+_MARGIN = 64  # a rule may need this many steps after a harm began, to be sure of it
+
+
+@dataclass
+class Replays:
+    """What has been looked into in one run."""
+
+    suspects: set[Suspect] = field(default_factory=set)
+    steps: set[int] = field(default_factory=set)
+    is_settled: bool = False
+    """An inf or a NaN has been explained, and all that follows is its aftermath."""
+
+    def open_suspects(self, run: LiveRun) -> list[Suspect]:
+        if self.is_settled or len(self.suspects) >= _MOST_SUSPECTS:
+            return []
+        return sorted(run.suspects - self.suspects, key=lambda s: (s.step, not s.did_harm))
+
+
+class Inquest:
+    def __init__(self, session: Session, step: Step, replays: dict[int, Replays]) -> None:
+        self.step, self.runs = step, set[int]()
+        self._instrument, self._pipeline = session.instrument, session.pipeline
+        self._journal, self._replays = step.journal, replays
+        live = self._pipeline.catch_up(lambda: self._pipeline.runs)
+        self._first_steps = {number: run.next_step(0) for number, run in live.items()}
+        self._models: list[Any] | None = None
+        self._passed_over: set[Suspect] = set()
+        self._unreviewed_entries = self._unreviewed_bytes = 0
+        self._is_reviewing = False
+        self._reviewed: list[tuple[Entry, bool]] = []  # a snapshot, and whether it is ruined
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(self.runs) and all(self._replays[run].is_settled for run in self.runs)
+
+    def after_call(self, entries: list[Entry]) -> None:
+        """Waits for the device only in order to replay."""
+        if any(not self._replays[run].steps for run in self.runs):
+            self.look(also=self._journal.entries[0])
+        elif any(self._open_suspects(run) for run in self.runs):
+            self.look()
+        if self._reviewed:
+            (snapshot, is_ruined), self._is_reviewing = self._reviewed.pop(), False
+            if is_ruined or any(self._open_suspects(run) for run in self.runs):
+                self.look()
+            self._journal.forget_before(snapshot, _MARGIN, _REVIEW_BYTES)
+        self._unreviewed_entries += len(entries)
+        self._unreviewed_bytes += sum(entry.size for entry in entries)
+        if self._unreviewed_entries >= _REVIEW_ENTRIES or self._unreviewed_bytes >= _REVIEW_BYTES:
+            self._review_soon()
+        self._journal.shrink_to(MEMORY_BOUND)
+
+    def finish(self) -> None:
+        """Look into what showed too late, and at the last step if the run has doubled."""
+        if self._journal.entries and self.runs:
+            checked = min(max(self._replays[run].steps, default=-1) for run in self.runs)
+            since = 2 * checked + 1 - self._pipeline.options.first_step
+            self.look(also=self._journal.entries[-1], since=since)
+        self._journal.clear()
+
+    def look(self, also: Entry | None = None, since: int = 0) -> None:
+        """Replay the steps that are under suspicion. If none failed, `also`, unless it is early."""
+        self._pipeline.review()
+        for run in sorted(self.runs if self._journal.entries else ()):
+            numbers = self._numbers(run)
+            for index, suspect in self._suspects(run, numbers):
+                self._replay(run, numbers, index, suspect)
+            if also is not None and not self._pipeline.runs[run].failure:
+                index = self._journal.entries.index(also)
+                if numbers[index].start >= since:
+                    self._replay(run, numbers, index, Suspect(numbers[index].start, False))
+        if self.is_settled:
+            self._journal.clear()
+
+    def _review_soon(self) -> None:
+        entries = list(self._journal.entries)
+        if self._is_reviewing or not entries:
+            return
+        snapshot = entries[self._journal.snapshot_before(len(entries) - 1)]
+        guarded = self._guarded()
+        self._is_reviewing, self._unreviewed_entries, self._unreviewed_bytes = True, 0, 0
+
+        def check() -> tuple[Entry, bool]:
+            was_sound = not is_ruined(entries[0].values, guarded)
+            verdict = was_sound and is_ruined(snapshot.values, guarded)
+            for entry in entries:
+                entry.move_to_host()
+            return snapshot, verdict
+
+        self._pipeline.review_soon(check, self._reviewed.append)
+
+    def _owners(self, run: int) -> tuple[list[Any], Any]:
+        if self._models is None:
+            known = self._instrument.model if self.step.model is None else self.step.model
+            self._models = owners.models_with(self._journal.handles) if known is None else [known]
+        return self._models, self._instrument.optimizer_of(run)
+
+    def _guarded(self) -> set[int]:
+        """The variables in which an inf or a NaN is harm. In a metric it is not."""
+        return {key for run in self.runs for key in owners.handle_ids(*self._owners(run))}
+
+    def _numbers(self, run: int) -> list[range]:
+        """The numbers of each entry's steps."""
+        first = self._first_steps.get(run, self._pipeline.options.first_step)
+        each = (self._pipeline.runs[run].next_step(0) - first) / max(self.step.steps(run), 1)
+        spans = (entry.steps(run) for entry in self._journal.entries)
+        return [range(first + round(s.start * each), first + round(s.stop * each)) for s in spans]
+
+    def _open_suspects(self, run: int) -> list[Suspect]:
+        live = self._pipeline.runs.get(run)
+        suspects = self._replays[run].open_suspects(live) if live else []
+        return [suspect for suspect in suspects if suspect not in self._passed_over]
+
+    def _suspects(self, run: int, numbers: list[range]) -> Iterator[tuple[int, Suspect]]:
+        replays, journal = self._replays[run], self._journal
+        while suspects := self._open_suspects(run):
+            suspect = suspects[0]
+            index = max(bisect.bisect_right(numbers, suspect.step, key=lambda s: s.start) - 1, 0)
+            if numbers[index] and suspect.step >= numbers[index].stop:
+                self._passed_over.add(suspect)  # another function made that step
+                continue
+            replays.suspects.add(suspect)
+            yield index, suspect
+        guarded = self._guarded()
+        was_sound = not replays.is_settled and not is_ruined(journal.entries[0].values, guarded)
+        if was_sound and is_ruined(accesses.read_all(journal.handles), guarded):
+            yield len(numbers) - 1, Suspect(numbers[-1].start, did_harm=True)
+            replays.is_settled = True
+
+    def _replay(self, run: int, numbers: list[range], index: int, suspect: Suspect) -> None:
+        replays, live = self._replays[run], self._pipeline.runs[run]
+        rerun = self.step.rerunner()
+
+        def rerun_unrecorded(entry: Entry) -> None:
+            # Should the step be traced meanwhile, it must get its ops.
+            with self._instrument.recorder.ignoring(self.runs), diverted(lambda asked, _: asked):
+                rerun(entry)
+
+        with rewound(self._journal, index, rerun_unrecorded, self._guarded()) as reached:
+            entry, first = self._journal.entries[reached], numbers[reached].start
+            number = max(first, suspect.step) if reached == index else first
+            # A step is replayed again only if the history has since shown it to be the failure.
+            if number in replays.steps and (live.failure or not suspect.did_harm):
+                return
+            replays.steps.add(number)
+            history = self._pipeline.catch_up(live.recent)
+            step = self.step.to_explain(entry)
+            found = list(explain_recorded(step, entry.args, at_step=number, history=history))
+            errors = [finding for finding in found if finding.severity == "error"]
+            if (errors or suspect.did_harm) and not live.failure:
+                values = owners.values_of(*self._owners(run))
+                saved = SavedStep(number, owners.as_data(entry.args), *values)
+                self._pipeline.save_failure(run, saved)
+                found += self._caveats(entry, first, number, suspect.step)
+        replays.is_settled |= any(e.symptom and e.symptom.harm is Harm.NON_FINITE for e in errors)
+        self._pipeline.save_findings(run, found)
+
+    def _caveats(self, entry: Entry, first: int, number: int, suspected: int) -> list[Finding]:
+        said = []
+        if suspected < number:
+            said.append(f"The harm began at step {suspected:,}, which was no longer kept.")
+        if first < number:
+            said.append(
+                f"One call ran several steps, so its variables are those of step {first:,}."
+            )
+        if self._journal.other_state and not entry.is_snapshot:
+            said.append(
+                "Its variables come from running the steps before it again, and may differ because "
+                f"of {', '.join(sorted(self._journal.other_state))}."
+            )
+        why = " ".join([f"run.failure holds step {number:,}.", *said])
+        return [diagnosis("note", "not-replayed", Cause(), why, "", step=number)] if said else []

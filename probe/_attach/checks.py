@@ -1,0 +1,72 @@
+"""Harm that no gradient shows: ruined statistics, and an evaluation that gives NaN."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from probe._attach.session import Session
+from probe._findings.finding import Finding, diagnosis
+from probe._findings.parts import Cause, Harm, Symptom
+from probe._scan import scan
+from probe._tf.private.variables import variable_path
+
+_TO_FIND_THE_OP = "record with explain=True, or Probe.watch, to catch the batch and the op."
+
+
+def check_state(session: Session, run: int, model: Any) -> None:
+    """A scaler skips a step whose forward pass overflowed, but not the statistics that it moved."""
+    pipeline = session.pipeline
+    with session.instrument.warn.on_failure("check the model's state"):
+        weights = getattr(model, "weights", None) or getattr(model, "variables", ())
+        state = [v for v in weights if not v.trainable and "float" in str(v.dtype)]
+        # An inf may be meant, as in a mask. Not in a variance, which would silence its layer.
+        ruined = [
+            variable_path(variable)
+            for variable, stats in zip(state, scan(state), strict=True)
+            if stats.nans or (stats.infs and "variance" in variable_path(variable))
+        ]
+        if not ruined or has_failed(session, run):
+            return
+        step = min((suspect.step for suspect in pipeline.runs[run].suspects), default=None)
+        why = "The model's state holds inf or NaN, so evaluation and prediction are ruined."
+        cause = Cause(variables=tuple(ruined), layer=ruined[0].rpartition("/")[0])
+        fix = f"go back to an earlier checkpoint; {_TO_FIND_THE_OP}"
+        _save(session, run, diagnosis("error", "non-finite-variable", cause, why, fix, step=step))
+
+
+def is_nonfinite(logs: Any) -> bool:
+    """Whether an evaluation's loss is."""
+    loss = logs.get("loss") if isinstance(logs, Mapping) else np.ravel(logs)[0]
+    return loss is not None and not math.isfinite(np.mean(loss))
+
+
+def report_evaluation(session: Session, run: int) -> None:
+    if not has_failed(session, run):
+        symptom = Symptom(Harm.NON_FINITE, "The loss is inf or NaN in evaluation.")
+        why = "Training itself shows no harm."
+        fix = "call probe.explain(model, x, y, training=False) on a batch of that data."
+        step = session.pipeline.runs[run].next_step(0)
+        cause = Cause(stage="evaluation")
+        finding = diagnosis("error", "non-finite", cause, why, fix, symptom=symptom, step=step)
+        _save(session, run, finding)
+
+
+def has_failed(session: Session, run: int) -> bool:
+    """Whether an error already tells of an inf or a NaN, or there is no run to speak of."""
+    session.pipeline.review()
+    live = session.pipeline.runs.get(run)
+    if live is None:
+        return True
+    return any(
+        error.kind == "non-finite-variable"
+        or (error.symptom and error.symptom.harm is Harm.NON_FINITE)
+        for error in live.errors.values()
+    )
+
+
+def _save(session: Session, run: int, finding: Finding) -> None:
+    session.pipeline.save_findings(run, [finding])
