@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from probe._explain.examination import Examination
-from probe._explain.rules import inaccuracy, loss_scale, non_finite, risks
-from probe._explain.rules.mistakes import mistakes
+from probe._explain.rules import inaccuracy, loss_scale, non_finite, risks, state, targets
+from probe._explain.rules.dead_ends import zero_gradients
+from probe._explain.rules.divergence import divergence
+from probe._explain.rules.mistakes import mistakes, summed_losses
 from probe._explain.rules.obstacles import obstacles
 from probe._explain.rules.scaling_misuse import misused_scale
 from probe._findings.finding import Finding
@@ -24,29 +26,44 @@ class Rule(NamedTuple):
     """Its errors are warnings once one of these has."""
 
 
-_SETUP = (misused_scale, mistakes, loss_scale.scale_too_high)
-_RAISED = (non_finite.rounding_raises,)
-_GRADIENTS = (inaccuracy.inaccurate_gradients, non_finite.non_finite_gradients)
-_ANY_CAUSE = (*_SETUP, *_RAISED, *_GRADIENTS, non_finite.non_finite_state, inaccuracy.lost_updates)
+_OUT_OF_RANGE = (non_finite.rounding_raises, targets.out_of_range)
+_ANY_CAUSE = (
+    *_OUT_OF_RANGE,
+    misused_scale,
+    mistakes,
+    summed_losses,
+    divergence,
+    loss_scale.scale_too_high,
+    inaccuracy.inaccurate_gradients,
+    non_finite.non_finite_results,
+    inaccuracy.lost_updates,
+)
 
 RULES = (
+    # Nothing past an op that raises can be judged.
+    Rule(non_finite.rounding_raises),
+    Rule(targets.out_of_range, unless=(non_finite.rounding_raises,)),
     # What the user wrote comes before what precision made of it.
     Rule(misused_scale),
     Rule(mistakes),
-    Rule(loss_scale.scale_too_high, unless=(misused_scale,)),
-    Rule(non_finite.rounding_raises),
-    Rule(inaccuracy.inaccurate_gradients, unless=_RAISED),
-    Rule(non_finite.non_finite_gradients, unless=(*_RAISED, inaccuracy.inaccurate_gradients)),
-    Rule(non_finite.non_finite_state, unless=_RAISED),
-    Rule(inaccuracy.lost_updates, unless=_RAISED),
+    Rule(summed_losses),
+    Rule(divergence, unless=(*_OUT_OF_RANGE, misused_scale, summed_losses)),
+    Rule(loss_scale.scale_too_high, unless=(misused_scale, divergence)),
+    Rule(inaccuracy.inaccurate_gradients, unless=(*_OUT_OF_RANGE, divergence)),
+    Rule(
+        non_finite.non_finite_results,
+        unless=(*_OUT_OF_RANGE, divergence, summed_losses, inaccuracy.inaccurate_gradients),
+    ),
+    Rule(inaccuracy.lost_updates, unless=_OUT_OF_RANGE),
     # Risks matter only while nothing is wrong yet.
     Rule(risks.lost_constants, unless=_ANY_CAUSE),
     Rule(risks.near_overflow, unless=_ANY_CAUSE),
-    Rule(risks.zero_gradients, unless=_ANY_CAUSE),
+    Rule(zero_gradients, unless=_ANY_CAUSE),
     # What earlier steps left behind.
-    Rule(non_finite.spoiled_variables),
-    Rule(loss_scale.collapsed_scale, softened_by=_ANY_CAUSE),
-    Rule(obstacles, unless=_RAISED),
+    Rule(state.spoiled_variables),
+    Rule(state.stale_metrics, unless=_ANY_CAUSE),
+    Rule(loss_scale.collapsed_scale, unless=(divergence,), softened_by=_ANY_CAUSE),
+    Rule(obstacles, unless=_OUT_OF_RANGE),
 )
 
 

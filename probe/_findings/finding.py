@@ -50,15 +50,15 @@ def diagnosis(
     *,
     symptom: Symptom | None = None,
     remedy: Remedy | None = None,
+    verified: bool = False,
     step: int | None = None,
 ) -> Finding:
     """How every rule makes its finding. The message is the symptom, and then `why`."""
     if severity not in KINDS[kind].severities:
         raise ValueError(f"a finding of kind {kind!r} cannot be of severity {severity!r}")
     message = sentences(symptom.text if symptom else "", why)
-    return Finding(
-        severity, kind, str(cause), message, fix, step, symptom=symptom, cause=cause, remedy=remedy
-    )
+    parts: dict[str, Any] = {"symptom": symptom, "cause": cause, "remedy": remedy}
+    return Finding(severity, kind, str(cause), message, fix, step, verified=verified, **parts)
 
 
 def sentences(*parts: str) -> str:

@@ -44,7 +44,7 @@ GROUPS = {
         Kind("non-finite-input", _ERROR + _WARNING, "The batch holds inf or NaN", _NON_FINITE),
         Kind(
             "non-finite-variable",
-            _ERROR,
+            _ERROR + _WARNING,
             "Weights or moving statistics hold inf or NaN before the step",
             _NON_FINITE,
             is_aftermath=True,
@@ -61,6 +61,7 @@ GROUPS = {
             "The same for an activation. A mask's constant inf is ignored",
             _NON_FINITE,
         ),
+        Kind("stale-metric", _NOTE, "A metric holds inf or NaN from an earlier batch"),
         Kind(
             "replica-overflow",
             _ERROR + _WARNING,
@@ -238,6 +239,15 @@ GROUPS = {
         ),
     ),
     "Mistakes in the step": (
+        Kind(
+            "bad-target", _ERROR, "A label or a target is outside what the loss takes", _NON_FINITE
+        ),
+        Kind(
+            "bad-index",
+            _ERROR,
+            "An id in the batch is past the end of the table that it indexes",
+            _NON_FINITE,
+        ),
         Kind("broadcast", _ERROR, "The loss pairs shape `(B,)` with `(B, 1)`"),
         Kind(
             "summed-loss",
@@ -250,6 +260,12 @@ GROUPS = {
             _ERROR,
             "Logits go to a loss that expects probabilities",
             _NON_FINITE + _SMALL,
+        ),
+        Kind(
+            "single-unit",
+            _ERROR + _WARNING,
+            "A softmax over one unit is always 1, and passes no gradient. An error at the output",
+            _SMALL,
         ),
         Kind("softmax-twice", _WARNING, "Probabilities go to a loss that expects logits"),
         Kind("losses-left-out", _WARNING, "`model.losses` is not added to the loss"),

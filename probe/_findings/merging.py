@@ -15,34 +15,30 @@ def merge(seen: Iterable[Finding], replayed: Iterable[Finding]) -> Findings:
     """A replayed finding takes the place of one seen in the history, if both are about the same
     step and the same harm. Within a severity, what began first comes first.
     """
-    causes, unexplained = _without_repeats(replayed), []
-    merged = list(causes)
+    causes, unexplained = _without_aftermath(replayed), []
+    merged: dict[tuple[str, str], Finding] = {}
+    for cause in causes:  # Several replays may find one fault.
+        merged.setdefault((cause.kind, cause.where), cause)
     for symptom in seen:
-        at = next((at for at, cause in enumerate(causes) if _explains(cause, symptom)), None)
-        if at is None:
-            unexplained.append(symptom)
+        if found := next((cause for cause in causes if _explains(cause, symptom)), None):
+            key = (found.kind, found.where)
+            merged[key] = _absorb(merged[key], symptom)
         else:
-            merged[at] = _absorb(merged[at], symptom)
-    ranked: list[tuple[float, Finding]] = [(-1 if f.step is None else f.step, f) for f in merged]
+            unexplained.append(symptom)
+    ranked: list[tuple[float, Finding]] = [
+        (-1 if f.step is None else f.step, f) for f in merged.values()
+    ]
     ranked += [(math.inf if f.step is None else f.step, f) for f in unexplained]
     return Findings(finding for _, finding in sorted(ranked, key=lambda pair: pair[0]))
 
 
-def _without_repeats(replayed: Iterable[Finding]) -> list[Finding]:
-    """Several replays of a run may find one fault, or what an earlier one left behind."""
-    kept: list[Finding] = []
-    for finding in Findings(sorted(replayed, key=lambda finding: finding.step or 0)):
-        if not any(_repeats(finding, earlier) for earlier in kept):
-            kept.append(finding)
-    return kept
-
-
-def _repeats(finding: Finding, earlier: Finding) -> bool:
-    if finding.kind == earlier.kind and finding.where == earlier.where:
-        return True
-    is_later = earlier.step is not None and (finding.step or 0) > earlier.step
-    is_caused = earlier.severity == "error" and Harm.NON_FINITE in _harms(earlier)
-    return is_later and is_caused and finding.kind in KINDS and KINDS[finding.kind].is_aftermath
+def _without_aftermath(replayed: Iterable[Finding]) -> Findings:
+    found = sorted(replayed, key=lambda finding: finding.step or 0)
+    breaking = [f for f in found if f.severity == "error" and Harm.NON_FINITE in _harms(f)]
+    broke_at = next((f.step for f in breaking if f.step is not None), math.inf)
+    # A replay of the wreck runs on stand-ins, and can add nothing to that of the step that broke.
+    wrecked = {f.step for f in found if f.kind in KINDS and KINDS[f.kind].is_aftermath}
+    return Findings(f for f in found if f.step not in wrecked or (f.step or 0) <= broke_at)
 
 
 def _harms(finding: Finding) -> tuple[Harm, ...]:

@@ -18,8 +18,16 @@ def at_first_step(case):
     return explain(case.train_step, *case.batches[0])
 
 
+def at_steps(case, *numbers):
+    """Train, and explain each of these steps just before it runs."""
+    step, done = tf.function(case.train_step), 0
+    for number in numbers:
+        number %= len(case.batches)
+        for batch in case.batches[done:number]:
+            step(*batch)
+        done = number
+        yield explain(step, *case.batches[number])
+
+
 def at_last_step(case):
-    step = tf.function(case.train_step)
-    for batch in case.batches[:-1]:
-        step(*batch)
-    return explain(step, *case.batches[-1])
+    return next(at_steps(case, -1))

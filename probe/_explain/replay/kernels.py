@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.trace.program import HALVES, Node
-from probe._tf.private.functions import run_op
+from probe._explain.trace.program import Node, is_half
+from probe._tf.private.functions import read_only_array, run_op
 from probe._tf.private.variables import scratch_variable
 
 VARIABLE_READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
@@ -34,22 +34,27 @@ class Precision(enum.Enum):
 
 
 def cast(tensor: Any, dtype: Any) -> Any:
-    if tensor.dtype == dtype:
+    if tensor.dtype is dtype:
         return tensor
     attrs = ("SrcT", tensor.dtype, "DstT", dtype, "Truncate", False)
     return run_op("Cast", 1, [tensor], attrs)[0]
 
 
 def widened(dtype: Any) -> Any:
-    return tf.float32 if dtype in HALVES else dtype
+    return tf.float32 if is_half(dtype) else dtype
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
-    return np.asarray(cast(tensor, widened(tensor.dtype)))
+    """In at least float32. Do not change it: it may be the tensor's own memory."""
+    return read_only_array(cast(tensor, widened(tensor.dtype)))
+
+
+def is_finite(array: np.ndarray) -> bool:
+    return bool(np.isfinite(array).all())
 
 
 def is_random(node: Node) -> bool:
-    return any(word in node.type for word in ("Random", "TruncatedNormal", "Multinomial"))
+    return "Random" in node.type or "TruncatedNormal" in node.type or "Multinomial" in node.type
 
 
 def without_zeros(uniform: Any) -> Any:
@@ -58,13 +63,13 @@ def without_zeros(uniform: Any) -> Any:
 
 
 def writes_variables(node: Node) -> bool:
-    has_handle = any(value.dtype == tf.resource for value in node.inputs)
+    has_handle = any(value.dtype is tf.resource for value in node.inputs)
     return has_handle and node.type not in VARIABLE_READERS
 
 
 def is_repeatable(node: Node) -> bool:
     """Whether running the op again in float32 gives a result to compare with."""
-    containers = any(value.dtype == tf.variant for value in (*node.inputs, *node.outputs))
+    containers = any(value.dtype is tf.variant for value in (*node.inputs, *node.outputs))
     return not (containers or is_random(node) or node.type in _FIXED_FORMAT)
 
 
@@ -116,16 +121,18 @@ class Kernels:
         if node.type == "Const":
             return [self._constant(node, wide)]
         inputs = [
-            cast(tensor, tf.float32 if wide else dtype) if dtype in HALVES else tensor
+            cast(tensor, tf.float32 if wide else dtype) if is_half(dtype) else tensor
             for tensor, dtype in zip(inputs, dtypes, strict=True)
         ]
         if node.type == "ReadVariableOp":
             return inputs
         if node.type == "AssignVariableOp":
             return inputs[1:]
+        if node.type == "BatchMatMulV2" and (product := _as_one_product(node, *inputs)) is not None:
+            return [product]
         copies = {}
         for i, value in enumerate(node.inputs):
-            if value.dtype == tf.resource and inputs[i].dtype != tf.resource:
+            if value.dtype is tf.resource and inputs[i].dtype is not tf.resource:
                 copies[i] = (scratch_variable(inputs[i]), inputs[i].dtype)
                 inputs[i] = copies[i][0]
         if (node, wide) not in self._attrs:
@@ -147,9 +154,23 @@ class Kernels:
         return self._constants[node, wide]
 
 
+def _as_one_product(node: Node, x: Any, y: Any) -> Any:
+    """A CPU multiplies a batch by one matrix many times faster as a single product."""
+    if (
+        y.shape[:-2].num_elements() != 1
+        or x.shape.rank < max(y.shape.rank, 3)
+        or node.op.get_attr("adj_x")
+        or not x.shape.num_elements()
+    ):
+        return None
+    rows, matrix = tf.reshape(x, [-1, x.shape[-1]]), tf.reshape(y, y.shape[-2:])
+    product = tf.matmul(rows, matrix, adjoint_b=node.op.get_attr("adj_y"))
+    return tf.reshape(product, [*x.shape[:-1], product.shape[-1]])
+
+
 def _result_dtypes(node: Node, dtypes: Sequence[Any]) -> list[Any]:
     pairs = zip(node.inputs, dtypes, strict=True)
-    written = [dtype for value, dtype in pairs if value.dtype == tf.resource]
+    written = [dtype for value, dtype in pairs if value.dtype is tf.resource]
     return [value.dtype for value in node.outputs] + written * writes_variables(node)
 
 

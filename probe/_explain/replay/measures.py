@@ -11,7 +11,7 @@ import numpy as np
 
 from probe._analysis.thresholds import FLOAT32_NOISE, HARMFUL
 from probe._core.text import counted
-from probe._explain.replay.kernels import to_numpy
+from probe._explain.replay.kernels import is_finite, to_numpy
 from probe._explain.replay.replayer import Replayer, Result
 from probe._explain.trace.step import Gradient, Step
 from probe._findings.parts import Harm, Symptom
@@ -47,8 +47,10 @@ def relative_error(arrays: list[np.ndarray], exact: list[np.ndarray]) -> float:
     return difference / size if size else float(difference > 0)
 
 
-def is_finite(array: Any) -> bool:
-    return bool(np.isfinite(array).all())
+def scored(step: Step, loss: Any) -> np.ndarray:
+    """In a model's output, -inf is how a choice is ruled out, and no harm."""
+    array = to_numpy(loss)
+    return array if step.is_scored else np.where(np.isneginf(array), 0, array)
 
 
 def dense(outcome: Result, gradient: Gradient) -> np.ndarray | None:
@@ -72,7 +74,7 @@ def measure(step: Step, outcome: Result) -> Measures:
     measures: Measures = collections.defaultdict(list)
     for loss in map(outcome.get, step.losses):
         if loss is not None:
-            measures[LOSS].append(to_numpy(loss))
+            measures[LOSS].append(scored(step, loss))
     for gradient in step.gradients:
         if (array := dense(outcome, gradient)) is not None:
             measures[Quantity("gradient", gradient.variable.group)].append(array)
@@ -130,20 +132,28 @@ def newly_non_finite(replayer: Replayer, outcome: Result) -> list[Any]:
         and not is_finite(to_numpy(value))
         and is_finite(to_numpy(replayer.start_of(variable)))
     ]
-    return sorted(spoiled, key=lambda variable: not variable.trainable)
+    return sorted(
+        spoiled,
+        key=lambda variable: (
+            not variable.trainable,
+            variable.owner == "metric",
+            not variable.is_statistic,
+        ),
+    )
 
 
-def describe_non_finite(measures: Measures) -> Symptom:
+def describe_non_finite(step: Step, measures: Measures) -> Symptom:
     spoiled = non_finite(measures)
     if LOSS in spoiled:
         is_nan = any(np.isnan(array).any() for array in measures[LOSS])
-        return Symptom(Harm.NON_FINITE, f"The loss is {'NaN' if is_nan else 'infinite'}.")
+        subject = "loss" if step.is_scored else "output"
+        return Symptom(Harm.NON_FINITE, f"The {subject} is {'NaN' if is_nan else 'infinite'}.")
     more = f" (nor in {counted(len(spoiled) - 1, 'more layer')})" * (len(spoiled) > 1)
     return Symptom(Harm.NON_FINITE, f"The loss is finite, but {spoiled[0]} is not{more}.")
 
 
 def describe_error(
-    measures: Measures, exact: Measures, harmed: dict[Quantity, float]
+    step: Step, measures: Measures, exact: Measures, harmed: dict[Quantity, float]
 ) -> tuple[Symptom, str]:
     """The harm, and what was measured of it that a history could not tell."""
     gradients = [name for name in measures if name.kind == "gradient"]
@@ -159,7 +169,8 @@ def describe_error(
         Harm.SMALL_GRADIENTS if size < (1 - HARMFUL) * norm(exact[worst]) else Harm.WRONG_GRADIENTS
     )
     symptom = Symptom(Harm.LOST_UPDATES if worst.kind == "update" else harm)
-    return symptom, f"T{str(worst)[1:]} is {state} a float32 replay (measured){more}."
+    subject = "the output" if worst == LOSS and not step.is_scored else str(worst)
+    return symptom, f"T{subject[1:]} is {state} a float32 replay (measured){more}."
 
 
 def percent(fraction: float) -> str:

@@ -9,8 +9,9 @@ import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import tensorflow as tf
 
 from probe._core.progress import Progress
@@ -19,7 +20,9 @@ from probe._explain.replay.kernels import (
     VARIABLE_READERS,
     Kernels,
     Precision,
+    is_finite,
     is_random,
+    to_numpy,
     without_zeros,
 )
 from probe._explain.trace.program import CALLS, CONDS, HALVES, LOOPS, Body, Node, Value
@@ -27,6 +30,7 @@ from probe._explain.trace.step import Step, Variable
 
 # A loop that waits for convergence may never end in another precision.
 MAX_ITERATIONS = 100_000
+_SMALL_VARIABLE = 4096
 SIDE_EFFECTS = {"NoOp", "Assert", "PrintV2", "VarIsInitializedOp", "DisableCopyOnRead"}
 _PASS_THROUGH = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "Print"}
 _PASS_THROUGH |= {"CheckNumerics", "CheckNumericsV2", "EnsureShape", "DebugIdentityV2"}
@@ -54,15 +58,17 @@ class Event:
 
 
 Observer = Callable[[Event], None]
+Until = Literal["loss", "gradients", "end", "nan or end"]
+"""How far a replay goes. Past a NaN loss there is only more NaN to see."""
 
 
 @dataclass
 class Result:
-    """The watched values, and the variables that were written, each with its last writer."""
+    """The watched values, and the variables that were written."""
 
     values: dict[Value, Any] = field(default_factory=dict)
     state: dict[Variable, Any] = field(default_factory=dict)
-    writers: dict[Variable, Node] = field(default_factory=dict)
+    forgotten: set[Variable] = field(default_factory=set)
     raised: Missing | None = None
 
     def get(self, value: Value | None) -> Any:
@@ -73,12 +79,16 @@ class Result:
 
 @dataclass(frozen=True)
 class Replayer:
-    """Replays from the state as found, except for `starts` (variables) and `forced` (values)."""
+    """Replays from the state as found, except for `starts` (variables) and `forced` (values).
+
+    The `widened` ops run in float32, whatever a replay asks.
+    """
 
     step: Step
     progress: Progress
     starts: dict[Variable, Any] = field(default_factory=dict)
     forced: dict[Value, Any] = field(default_factory=dict)
+    widened: frozenset[Node] = frozenset()
     kernels: Kernels = field(default_factory=Kernels)
     draws: dict[tuple[Node, int], list[Any]] = field(default_factory=dict)
 
@@ -100,12 +110,17 @@ class Replayer:
         others: Precision = Precision.FLOAT32,
         observer: Observer | None = None,
         watch: Collection[Value] = (),
-        update: bool = True,
+        until: Until = "end",
+        keep_state: bool = True,
     ) -> Result:
-        """Replay with the `native` ops as written. Without `update`, stop once the losses,
-        the gradients and `watch` are known."""
+        """Replay with the `native` ops as written, until `watch` is known too.
+
+        Without `keep_state`, large variables are left out of the result unless they are not finite.
+        """
         self.progress.stage(purpose)
-        return _Replay(self, frozenset(native), others, observer, watch, update).run()
+        return _Replay(
+            self, frozenset(native) - self.widened, others, observer, watch, until, keep_state
+        ).run()
 
 
 class _Finished(Exception):
@@ -120,14 +135,22 @@ class _Replay:
         others: Precision,
         observer: Observer | None,
         watch: Collection[Value],
-        update: bool,
+        until: Until,
+        keep_state: bool,
     ) -> None:
         step = replayer.step
         self.replayer, self.native, self.others, self.observer = replayer, native, others, observer
         self.outcome = Result()
-        self.watched = {*watch, *step.losses, *(v for g in step.gradients for v in g.parts)}
+        self.watched = {*watch, *step.losses}
+        if until != "loss":
+            self.watched |= {value for gradient in step.gradients for value in gradient.parts}
         self.watched |= {f.value for objective in step.objectives for f in objective.factors}
-        self.last = max((v.node.order for v in self.watched), default=0) if not update else math.inf
+        last = max((value.node.ends_at for value in self.watched), default=0)
+        self.last = last if until in ("loss", "gradients") else math.inf
+        self.stops_at_nan = set(step.losses if until == "nan or end" else ())
+        self.forward_ends = max((v.node.ends_at for v in (*step.losses, *watch)), default=0)
+        self.last_users = {} if keep_state else step.last_users
+        self.loops = 0
         self.draw_counts: collections.Counter[Node] = collections.Counter()
 
     def run(self) -> Result:
@@ -153,6 +176,8 @@ class _Replay:
             live[value] = self.replayer.forced.get(value, tensor)
             if value in self.watched:
                 self.outcome.values[value] = live[value]
+                if value in self.stops_at_nan and self.loops == 0 and _has_nan(live[value]):
+                    self.last = self.forward_ends
 
     def _run_node(self, node: Node, inputs: list[Any]) -> list[Any]:
         count = len(node.outputs)
@@ -191,8 +216,21 @@ class _Replay:
             self.observer(Event(node, inputs, dtypes, results, written))
         for variable, tensor in zip(written, results[count:], strict=True):
             self.outcome.state[variable] = tensor
-            self.outcome.writers[variable] = node
+        for variable in variables:
+            if self.last_users.get(variable) is node and self.loops == 0:
+                self._forget(variable)
         return results[:count]
+
+    def _forget(self, variable: Variable) -> None:
+        """An optimizer's step would otherwise keep three more copies of the model."""
+        tensor = self.outcome.state.get(variable)
+        if (
+            tensor is not None
+            and tensor.shape.num_elements() > _SMALL_VARIABLE
+            and is_finite(to_numpy(tensor))
+        ):
+            del self.outcome.state[variable]
+            self.outcome.forgotten.add(variable)
 
     def _compute(self, node: Node, inputs: list[Any], dtypes: list[Any]) -> list[Any]:
         kernels, draws = self.replayer.kernels, self.replayer.draws
@@ -215,7 +253,9 @@ class _Replay:
         if node.type in LOOPS:
             # Any round may change what is watched, so a loop always runs to its end.
             last, self.last = self.last, math.inf
+            self.loops += 1
             results = self._run_loop(node, inputs)
+            self.loops -= 1
             self.last = last
             return results
         choice, *arguments = inputs
@@ -237,9 +277,13 @@ class _Replay:
         return [Missing(node, f"it had not ended after {MAX_ITERATIONS:,} rounds")] * len(state)
 
 
+def _has_nan(tensor: Any) -> bool:
+    return not isinstance(tensor, Missing) and bool(np.isnan(to_numpy(tensor)).any())
+
+
 def _is_safe(node: Node, inputs: list[Any]) -> bool:
     """Whether the op leaves the world outside the replay as it is."""
-    resources = [x for x, v in zip(inputs, node.inputs, strict=True) if v.dtype == tf.resource]
+    resources = [x for x, v in zip(inputs, node.inputs, strict=True) if v.dtype is tf.resource]
     if not resources:
         return not node.type.startswith(("Write", "Save", "Collective", "Nccl"))
     if all(isinstance(resource, Variable) for resource in resources):

@@ -50,10 +50,10 @@ def explain_cancellation(
     replayer: Replayer, measured: Measures, exact: Measures, harmed: dict[Quantity, float]
 ) -> list[Finding]:
     step = replayer.step
-    symptom, opening = measures.describe_error(measured, exact, harmed)
+    symptom, opening = measures.describe_error(step, measured, exact, harmed)
     native, reference = _Sampler(step.behind_loss), _Sampler(step.behind_loss)
-    replayer.run("looking for cancellation", step.halves, observer=native, update=False)
-    replayer.run("looking for cancellation", observer=reference, update=False)
+    replayer.run("looking for cancellation", step.halves, observer=native, until="gradients")
+    replayer.run("looking for cancellation", observer=reference, until="gradients")
     jumps = []
     for node, samples in native.samples.items():
         pairs = zip(samples, reference.samples.get(node, []), strict=False)
@@ -105,8 +105,8 @@ def _harms_alone(replayer: Replayer, node: Node, exact: Measures, harmed: Collec
         if event.node is node and results and results[0].shape == event.results[0].shape:
             event.results[0] = cast(results.popleft(), event.results[0].dtype)
 
-    replayer.run("testing a cancellation", step.halves, observer=keep, update=False)
-    outcome = replayer.run("testing a cancellation", observer=substitute, update=False)
+    replayer.run("testing a cancellation", step.halves, observer=keep, until="gradients")
+    outcome = replayer.run("testing a cancellation", observer=substitute, until="gradients")
     errors = measures.errors(measures.measure(step, outcome), exact)
     return any(errors.get(name, 0) > HARMFUL for name in harmed)
 
@@ -135,7 +135,7 @@ def _first_rounding(replayer: Replayer, node: Node, exact: np.ndarray) -> Node |
 
     def spoils_result(nodes: Collection[Node]) -> bool:
         sampler = _Sampler({node.outputs[0]})
-        replayer.run("narrowing down the cause", nodes, observer=sampler, update=False)
+        replayer.run("narrowing down the cause", nodes, observer=sampler, until="gradients")
         return measures.relative_error(sampler.samples.get(node, [])[:1], [exact]) > HARMFUL
 
     candidates = {value.node for value in upstream(node.outputs)} & step.halves

@@ -11,14 +11,13 @@ from probe._explain.examination import Examination
 from probe._explain.replay import measures
 from probe._explain.replay.kernels import Precision, writes_variables
 from probe._explain.replay.measures import Measures, Quantity
-from probe._explain.replay.replayer import Replayer
 from probe._explain.rules.accusation import accuse
 from probe._explain.rules.cancellation import explain_cancellation
 from probe._explain.rules.compiled import soften_if_xla_hides
 from probe._explain.search.blame import find_culprits
 from probe._explain.search.suspects import Damage, inspect
-from probe._explain.trace.location import forward_of
-from probe._explain.trace.program import Node, source, upstream
+from probe._explain.trace.location import adds_a_variable, forward_of
+from probe._explain.trace.program import Node, upstream
 from probe._explain.trace.step import Step, Variable
 from probe._findings.finding import Finding, Severity
 
@@ -38,7 +37,7 @@ class _Inquiry:
     """Each question replays only what the earlier ones have not."""
 
     def __init__(self, exam: Examination) -> None:
-        self.replayer, self.step, self.is_scaled = exam.replayer, exam.step, exam.is_scaled
+        self.exam, self.replayer, self.step = exam, exam.replayer, exam.step
         self.measured = measures.measure(self.step, exam.native)
         self.exact = measures.measure(self.step, exam.reference)
         self.errors = self._finite_errors(self.measured)
@@ -70,12 +69,12 @@ class _Inquiry:
     @cached_property
     def noise(self) -> dict[Quantity, float]:
         purpose = "measuring rounding noise"
-        rounded = self.replayer.run(purpose, others=Precision.ROUNDED, update=False)
+        rounded = self.replayer.run(purpose, others=Precision.ROUNDED, until="gradients")
         return self._finite_errors(measures.measure(self.step, rounded))
 
     @cached_property
     def damage(self) -> dict[Node, Damage]:
-        return inspect(self.replayer, update=False)
+        return inspect(self.replayer, until="gradients")
 
     def _finite_errors(self, measured: Measures) -> dict[Quantity, float]:
         return {n: e for n, e in measures.errors(measured, self.exact).items() if math.isfinite(e)}
@@ -95,7 +94,7 @@ class _Inquiry:
         harmed_by: dict[frozenset[Node], list[Quantity]] = {}
 
         def causes_harm(nodes: Collection[Node]) -> bool:
-            outcome = self.replayer.run("narrowing down the cause", nodes, update=False)
+            outcome = self.replayer.run("narrowing down the cause", nodes, until="gradients")
             errors = measures.errors(measures.measure(self.step, outcome), self.exact)
             harmed = [name for name, limit in limits.items() if errors.get(name, 0) > limit]
             harmed_by[frozenset(nodes)] = harmed
@@ -105,9 +104,9 @@ class _Inquiry:
         if not culprits:
             return []
         harmed = {name: self.errors[name] for name in harmed_by.get(frozenset(culprits)) or limits}
-        opening = measures.describe_error(self.measured, self.exact, harmed)
+        opening = measures.describe_error(self.step, self.measured, self.exact, harmed)
         finding = accuse(
-            self.step, culprits, self.damage, *opening, severity=severity, is_scaled=self.is_scaled
+            self.exam, culprits, self.damage, *opening, harmed=harmed, severity=severity
         )
         return [finding]
 
@@ -115,8 +114,7 @@ class _Inquiry:
 def _sums_a_bias(step: Step, node: Node) -> bool:
     forward = forward_of(step, node)
     is_sum = node.origin.backward and node.type in ("BiasAddGrad", "Sum")
-    operands = (source(value, ["Reshape", "Squeeze"]).node.type for value in forward.inputs)
-    return is_sum and forward.type in ("BiasAdd", "AddV2") and "ReadVariableOp" in operands
+    return is_sum and forward.type in ("BiasAdd", "AddV2") and adds_a_variable(forward)
 
 
 def _without_true_zeros(harmed: dict[Quantity, float], exact: Measures) -> dict[Quantity, float]:
@@ -133,7 +131,7 @@ def _without_true_zeros(harmed: dict[Quantity, float], exact: Measures) -> dict[
 
 def lost_updates(exam: Examination) -> list[Finding]:
     """Keep the gradients as they are, and see what the ops after them lose."""
-    step, replayer, native = exam.step, exam.replayer, exam.native
+    step, replayer = exam.step, exam.replayer
     if exam.spoiled or exam.ruined:
         return []
     writers = [node for node in step.program.nodes if not node.bodies and _may_write(node)]
@@ -143,6 +141,7 @@ def lost_updates(exam: Examination) -> list[Finding]:
     if not later:
         return []
     earlier = step.halves - later
+    native = replayer.run("replaying the update", step.halves)
     reference = replayer.run("replaying the update in float32", earlier)
     written = [v for v in reference.state if v.start.dtype.is_floating]
     written = [v for v in written if reference.state[v].shape == v.start.shape]
@@ -153,7 +152,7 @@ def lost_updates(exam: Examination) -> list[Finding]:
             n: e for n, e in measures.errors(measured, exact).items() if HARMFUL < e < math.inf
         }
         if harmed:
-            return _blame_update(replayer, earlier, variables, measured, exact, harmed)
+            return _blame_update(exam, earlier, variables, measured, exact, harmed)
     return []
 
 
@@ -162,16 +161,16 @@ def _may_write(node: Node) -> bool:
 
 
 def _blame_update(
-    replayer: Replayer,
+    exam: Examination,
     earlier: frozenset[Node],
     variables: list[Variable],
     measured: Measures,
     exact: Measures,
     harmed: dict[Quantity, float],
 ) -> list[Finding]:
-    step = replayer.step
+    step, replayer = exam.step, exam.replayer
     # Metrics and optimizer slots matter only by what they do to the weights.
-    weights = {v.name for v in variables if v.trainable or v.owner == "layer"}
+    weights = {v.name for v in variables if v.owner not in ("metric", "optimizer")}
     lost = {n: e for n, e in harmed.items() if e > MOSTLY_LOST and n.name in weights}
     limit, harmed = (MOSTLY_LOST, lost) if lost else (HARMFUL, harmed)
     damage = inspect(replayer)
@@ -186,5 +185,5 @@ def _blame_update(
     culprits = culprits or find_culprits(later, causes_harm)
     if not culprits:
         return []
-    opening = measures.describe_error(measured, exact, harmed)
-    return [accuse(step, culprits, damage, *opening, severity="error" if lost else "warning")]
+    opening = measures.describe_error(step, measured, exact, harmed)
+    return [accuse(exam, culprits, damage, *opening, severity="error" if lost else "warning")]

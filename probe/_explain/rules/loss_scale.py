@@ -8,6 +8,7 @@ from probe._analysis.thresholds import SCALE_FALL
 from probe._core.text import number
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
+from probe._explain.rules.remedies import TRIED
 from probe._explain.search.scales import Scale, rescaled
 from probe._explain.trace.location import source_line
 from probe._explain.trace.program import Value, upstream
@@ -35,7 +36,7 @@ def scale_too_high(exam: Examination) -> Iterator[Finding]:
     why = f"Gradients overflow at loss scale {number(now)}, and not at {number(safe)}."
     symptom, remedy = Symptom(Harm.NON_FINITE), Remedy(loss_scale=safe)
     kind = "loss-scale-too-high"
-    fix = f"use a scale of {number(safe)} or less, or a dynamic one (LossScaleOptimizer)."
+    fix = f"use a scale of {number(safe)} {TRIED}, or a dynamic one (LossScaleOptimizer)."
     if safe < 1 and _has_floor(exam, largest):
         kind = "loss-scale-floor"
         why = (
@@ -43,8 +44,8 @@ def scale_too_high(exam: Examination) -> Iterator[Finding]:
             "go below 1, so every such step is skipped."
         )
         fix = (
-            f"let the scale fall below 1, as Keras 3's does, or divide the loss by {1 / safe:,.0f} "
-            "or more: take a mean in place of a sum."
+            f"let the scale fall below 1, as Keras 3's does {TRIED}, or divide the loss by "
+            f"{1 / safe:,.0f} or more: take a mean in place of a sum."
         )
     elif now <= safe:
         return
@@ -56,14 +57,16 @@ def scale_too_high(exam: Examination) -> Iterator[Finding]:
         why += " This step is skipped, which is routine for a dynamic loss scale."
         yield diagnosis("note", "routine-overflow", cause, why, "")
         return
-    yield diagnosis("error", kind, cause, why, fix, symptom=symptom, remedy=remedy)
+    yield diagnosis("error", kind, cause, why, fix, symptom=symptom, remedy=remedy, verified=True)
 
 
 def _has_floor(exam: Examination, scale: Scale) -> bool:
     """Whether a step that overflows at a scale of 1 leaves the scale there."""
     if exam.fallen_scales or scale.variable is None:
         return False
-    result = rescaled(exam.restarted, exam.scales, 1.0).run("trying a scale of 1", exam.step.halves)
+    result = rescaled(exam.restarted, exam.scales, 1.0).run(
+        "trying a scale of 1", exam.step.halves, keep_state=False
+    )
     # A step that does not write the scale has left that to something outside it.
     return scale.variable in result.state and float(result.state[scale.variable]) >= 1
 

@@ -10,9 +10,11 @@ from probe._core.text import listing
 from probe._explain.examination import Examination
 from probe._explain.replay.kernels import to_numpy
 from probe._explain.replay.replayer import Result
-from probe._explain.trace.location import locate
+from probe._explain.trace.location import locate, made_by
 from probe._explain.trace.program import (
     HALVES,
+    LINEAR,
+    RESHAPES,
     Node,
     Value,
     constant_of,
@@ -26,10 +28,8 @@ from probe._findings.parts import Cause, Harm, Symptom
 
 _ELEMENTWISE = {"Sub", "AddV2", "Add", "Mul", "RealDiv", "SquaredDifference", "DivNoNan"}
 _NEW_AXIS = {"ExpandDims", "StridedSlice", "Reshape"}
-_RESHAPES = {"Squeeze", "Transpose", *_NEW_AXIS}
 _CLAMPS = {"Minimum", "Maximum", "ClipByValue"}
-_NORMALISING = {"AddV2", "Sub", "RealDiv", "Sum", "Cast", "Identity", *_CLAMPS, *_RESHAPES}
-_LINEAR = {"BiasAdd", "MatMul", "BatchMatMulV2", "Einsum", "Conv2D"}
+_NORMALISING = {"AddV2", "Sub", "RealDiv", "Sum", "Cast", "Identity", *_CLAMPS, *RESHAPES}
 _TAKES_LOGITS = {
     "SoftmaxCrossEntropyWithLogits",
     "SparseSoftmaxCrossEntropyWithLogits",
@@ -40,18 +40,45 @@ _NAMES_SHOWN = 6
 
 
 def mistakes(exam: Examination) -> list[Finding]:
-    step, native = exam.step, exam.as_written
-    is_failing = bool(exam.stand_ins or exam.spoiled or exam.ruined)
+    step = exam.step
     in_loss = step.behind_loss - upstream(step.model_outputs)
     loss_nodes = sorted({value.node for value in in_loss}, key=lambda node: node.order)
     return [
+        *_single_units(step),
         *_broadcasts(step, loss_nodes),
-        *_logits_as_probabilities(step, native, in_loss),
-        *_summed_losses(step, is_failing),
+        *_logits_as_probabilities(step, exam.as_written, in_loss),
         *_missing_gradients(step),
         *_softmax_outputs(step, loss_nodes),
         *_losses_left_out(step),
     ]
+
+
+def _single_units(step: Step) -> Iterator[Finding]:
+    outputs = {source(value, RESHAPES) for value in step.model_outputs}
+    for node in step.program.nodes:
+        if node.type not in {"Softmax", *_TAKES_LOGITS} or node.origin.backward:
+            continue
+        scores, result = node.inputs[0], node.outputs[0]
+        if not scores.shape.rank or scores.shape[-1] != 1 or scores not in step.learned:
+            continue
+        is_final = result in outputs or source(scores, RESHAPES) in outputs
+        # Attention over a single token is no mistake.
+        is_a_layers = made_by(step, scores).startswith("layer") and source(
+            scores, RESHAPES
+        ).node.type not in ("Einsum", "BatchMatMulV2")
+        fix = "take the softmax over the axis that has several values, or use a sigmoid."
+        if is_final:
+            fix = "use a sigmoid and a binary loss, or give the layer a unit for each class."
+        if is_final or (is_a_layers and result in step.behind_loss):
+            yield diagnosis(
+                "error" if is_final else "warning",
+                "single-unit",
+                locate(step, node),
+                "A softmax over one unit is always 1, and passes no gradient.",
+                fix,
+                symptom=Symptom(Harm.SMALL_GRADIENTS),
+            )
+            return
 
 
 def _broadcasts(step: Step, loss_nodes: list[Node]) -> Iterator[Finding]:
@@ -66,7 +93,7 @@ def _broadcasts(step: Step, loss_nodes: list[Node]) -> Iterator[Finding]:
             continue
         # A table of all pairs is built on purpose by adding an axis to a like quantity.
         is_alike = (row in step.learned) == (column in step.learned)
-        is_same = source(row, _RESHAPES) is source(column, _RESHAPES)
+        is_same = source(row, RESHAPES) is source(column, RESHAPES)
         if is_same or (
             is_alike and (source(column).node.type in _NEW_AXIS or _is_reduced(row, column))
         ):
@@ -84,7 +111,7 @@ def _broadcasts(step: Step, loss_nodes: list[Node]) -> Iterator[Finding]:
 
 
 def _is_reduced(*values: Value) -> bool:
-    return all(source(value, _RESHAPES).node.type == "Sum" for value in values)
+    return all(source(value, RESHAPES).node.type == "Sum" for value in values)
 
 
 def _logits_as_probabilities(step: Step, native: Result, in_loss: set[Value]) -> Iterator[Finding]:
@@ -92,7 +119,7 @@ def _logits_as_probabilities(step: Step, native: Result, in_loss: set[Value]) ->
         tensor = native.get(output)
         values = np.zeros(1) if tensor is None else to_numpy(tensor)
         low, high = np.nanmin(values, initial=0), np.nanmax(values, initial=0)
-        if low > -0.01 and high < 1.01 and source(output, _RESHAPES).node.type not in _LINEAR:
+        if low > -0.01 and high < 1.01 and source(output, RESHAPES).node.type not in LINEAR:
             continue
 
         def keeps_meaning(value: Value, output: Value = output) -> bool:
@@ -124,11 +151,15 @@ def _clamps_to_one(node: Node) -> bool:
     return bound.type == "Const" and bool(np.all(np.abs(constant_of(bound) - 1) < 0.01))
 
 
-def _summed_losses(step: Step, is_failing: bool) -> Iterator[Finding]:
+def summed_losses(exam: Examination) -> Iterator[Finding]:
+    step = exam.step
     for objective in step.objectives:
         count = objective.target.shape.num_elements() or 1
         is_averaged = any(factor.divides for factor in objective.factors)
         if count > 1 and not objective.is_seeded and not is_averaged:
+            is_failing = any(v.trainable for v in exam.stand_ins) or (
+                exam.is_broken and exam.breakage.is_only_size
+            )
             yield diagnosis(
                 "error" if is_failing else "warning",
                 "summed-loss",
@@ -185,8 +216,8 @@ def _cuts_gradient(value: Value) -> bool:
 
 
 def _softmax_outputs(step: Step, loss_nodes: list[Node]) -> Iterator[Finding]:
-    logits = {source(n.inputs[0], _RESHAPES) for n in loss_nodes if n.type in _TAKES_LOGITS}
-    for output in dict.fromkeys(source(value, _RESHAPES) for value in step.model_outputs):
+    logits = {source(n.inputs[0], RESHAPES) for n in loss_nodes if n.type in _TAKES_LOGITS}
+    for output in dict.fromkeys(source(value, RESHAPES) for value in step.model_outputs):
         if output.node.type != "Softmax":
             continue
         if output in logits:

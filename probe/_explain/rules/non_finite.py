@@ -1,92 +1,56 @@
-"""Explain a loss, gradient or update that is inf or NaN."""
+"""Explain a loss, an output, a gradient or a variable that the step makes inf or NaN."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import tensorflow as tf
 
 from probe._analysis.thresholds import DIVERGED
+from probe._core.formats import TARGETS
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
 from probe._explain.replay.kernels import to_numpy
-from probe._explain.replay.replayer import Replayer, Result
-from probe._explain.rules.accusation import accuse
+from probe._explain.rules import domains
+from probe._explain.rules.accusation import DISCARDED, accuse, then_breaking
 from probe._explain.rules.compiled import soften_if_xla_hides
+from probe._explain.rules.remedies import UNTRIED, Fix, other_constant
+from probe._explain.rules.springs import Story, tell
+from probe._explain.rules.state import with_ruined_statistics
 from probe._explain.search.blame import blame
-from probe._explain.search.suspects import inspect
-from probe._explain.search.taint import Taint, Tracker
-from probe._explain.trace.location import forward_of, locate, op_name
-from probe._explain.trace.program import Node, upstream
-from probe._explain.trace.step import Step
-from probe._findings.finding import Finding, diagnosis
+from probe._explain.search.suspects import inspect, safe_constant
+from probe._explain.search.taint import Taint
+from probe._explain.trace.location import locate, op_name
+from probe._explain.trace.program import Node, Value, source
+from probe._findings.finding import Finding, diagnosis, sentences
 from probe._findings.parts import Cause, Harm, Symptom
 
-_FLOOR = "add a small constant to its argument, or clamp it away from 0."
-_DIVISION = "add a small constant to the divisor, or use tf.math.divide_no_nan."
-_FIXES = {
-    **dict.fromkeys(["Sqrt", "Rsqrt", "Log", "Log1p", "Pow", "EuclideanNorm"], _FLOOR),
-    **dict.fromkeys(["RealDiv", "Div", "Reciprocal"], _DIVISION),
-    **dict.fromkeys(["Acos", "Asin", "Atanh"], "clip its argument to just inside -1 and 1."),
-    "Exp": "clamp its argument, or subtract the maximum first as softmax does.",
-    "Const": "use a large finite constant.",
-    "Mean": "do not average an empty tensor.",
-}
+_NOT_PRECISION = "Precision is not the cause: it is so in float32 too."
+_MASK_IN_FLOAT32 = 1e9
 
 
-def spoiled_variables(exam: Examination) -> Iterator[Finding]:
-    if exam.stand_ins:
-        first = min(exam.stand_ins, key=lambda variable: not variable.trainable)
-        yield diagnosis(
-            "error",
-            "non-finite-variable",
-            Cause(variables=(first.name,)),
-            f"{len(exam.stand_ins)} of the step's variables hold inf or NaN before it starts, "
-            "so an earlier step did the damage. The step was replayed with small finite values in "
-            "their place.",
-            "restart from a finite checkpoint, and explain the first step that goes non-finite.",
-        )
-
-
-def non_finite_gradients(exam: Examination) -> list[Finding]:
-    """The loss or a gradient is not finite."""
-    if not exam.spoiled:
-        return []
-    step = exam.step
-    # A non-finite loss has its own cause, whatever else may spoil the gradients later.
-    is_forward = measures.LOSS in exam.spoiled
-    results = step.losses if is_forward else [v for g in step.gradients for v in g.parts]
-
-    def spoiled(outcome: Result) -> list[Any]:
-        tensors = (tensor for tensor in map(outcome.get, results) if tensor is not None)
-        return [tensor for tensor in tensors if not measures.is_finite(to_numpy(tensor))]
-
-    symptom = measures.describe_non_finite(measures.measure(step, exam.native))
-    finding = _explain(exam.replayer, spoiled, symptom, update=False)
-    if not exam.is_broken:
-        return [dataclasses.replace(finding, severity="warning")]
-    return soften_if_xla_hides(exam, [finding])
-
-
-def non_finite_state(exam: Examination) -> Iterator[Finding]:
-    """The gradients are finite, and yet the step leaves a variable that is not."""
-    replayer = exam.replayer
-
-    def spoiled(outcome: Result) -> list[Any]:
-        return [outcome.state[v] for v in measures.newly_non_finite(replayer, outcome)]
-
-    if exam.ruined and not exam.spoiled:
+def non_finite_results(exam: Examination) -> list[Finding]:
+    if exam.spoiled:
+        symptom = measures.describe_non_finite(exam.step, measures.measure(exam.step, exam.native))
+        is_harmful = exam.is_broken
+    elif exam.ruined:
         seen = f"The gradients are finite, but the step leaves inf or NaN in {exam.ruined[0].name}."
-        yield _explain(replayer, spoiled, Symptom(Harm.NON_FINITE, seen), update=True)
+        symptom, is_harmful = Symptom(Harm.NON_FINITE, seen), exam.ruined[0].owner != "metric"
+    else:
+        return []
+    finding = _of_precision(exam, symptom) if exam.breakage.culprits else _in_float32(exam, symptom)
+    if not is_harmful:
+        return [dataclasses.replace(finding, severity="warning")]
+    found = [with_ruined_statistics(exam, finding)]
+    return soften_if_xla_hides(exam, found) if exam.spoiled else found
 
 
 def rounding_raises(exam: Examination) -> Iterator[Finding]:
     """An op raises as written and not in float32, as when a rounded index is out of range."""
     step, replayer, raised = exam.step, exam.restarted, exam.as_written.raised
-    if raised is None or replayer.run("replaying it in float32").raised:
+    if raised is None or not step.halves or replayer.run("replaying it in float32").raised:
         return
     damage = inspect(replayer)
 
@@ -94,88 +58,106 @@ def rounding_raises(exam: Examination) -> Iterator[Finding]:
         return replayer.run("narrowing down the cause", nodes).raised is not None
 
     if culprits := blame(step, damage, causes_harm):
-        seen = f"The step fails, though not in float32: {raised.reason}."
-        yield accuse(step, culprits, damage, Symptom(Harm.NON_FINITE), seen, broken=raised.node)
+        seen, symptom = (
+            f"The step fails, though not in float32: {raised.reason}.",
+            Symptom(Harm.NON_FINITE),
+        )
+        yield accuse(exam, culprits, damage, symptom, seen, harmed={}, broken=raised.node)
 
 
-def _explain(
-    replayer: Replayer, spoiled: Callable[[Result], list[Any]], symptom: Symptom, *, update: bool
-) -> Finding:
-    step = replayer.step
+def _of_precision(exam: Examination, symptom: Symptom) -> Finding:
+    culprits, damage, taint, spring = exam.breakage
+    if taint is None:
+        return accuse(exam, culprits, damage, symptom, harmed={})
+    broken = taint.nan if taint.made.node in culprits else taint.made
+    story = (
+        tell(exam.step, spring)
+        if exam.breakage.is_overflow
+        else Story(domains.masked_row(taint), "")
+    )
+    return accuse(
+        exam,
+        culprits,
+        damage,
+        symptom,
+        harmed={},
+        broken=broken.node if broken else None,
+        story=story,
+    )
 
-    def follow(nodes: Collection[Node]) -> Taint | None:
-        tracker = Tracker()
-        outcome = replayer.run("following inf and NaN", nodes, observer=tracker, update=update)
-        return next(filter(None, map(tracker.of, spoiled(outcome))), None)
 
-    def causes_harm(nodes: Collection[Node]) -> bool:
-        return bool(spoiled(replayer.run("narrowing down the cause", nodes, update=update)))
-
-    if causes_harm(()):
-        return _not_precision(step, follow(()), symptom)
-    damage = inspect(replayer, update=update)
-    culprits = blame(step, damage, causes_harm)
-    if not culprits:
+def _in_float32(exam: Examination, symptom: Symptom) -> Finding:
+    step, taint, spring = exam.step, exam.breakage.taint, exam.breakage.spring
+    if taint is None:
         return diagnosis(
             "error", "non-finite", Cause(), "", "run the step in float32.", symptom=symptom
         )
-    taint = follow(culprits)
-    broken = (taint.nan_at if taint.maker in culprits else taint.maker) if taint else None
-    return accuse(step, culprits, damage, symptom, broken=broken)
-
-
-def _not_precision(step: Step, taint: Taint | None, symptom: Symptom) -> Finding:
-    if taint and (finding := _rounded_beforehand(step, taint, symptom)):
-        return finding
-    opening = "Precision is not the cause: it is so in float32 too."
-    if taint is None:
-        return diagnosis(
-            "error",
-            "non-finite",
-            Cause(),
-            opening,
-            "check the batch for inf and NaN.",
-            symptom=symptom,
+    if taint.given:
+        return _given(exam, taint, source(taint.given), symptom)
+    maker, turned = taint.made.node, taint.nan and taint.nan.node
+    why = f"{op_name(step, maker)} is the first to give {'NaN' if turned is maker else 'inf'}"
+    why += (
+        f", which {op_name(step, turned)} turns into NaN."
+        if turned and turned is not maker
+        else "."
+    )
+    cause, fix = locate(step, maker), Fix("")
+    if maker.type == "Const":
+        story = Story(domains.masked_row(taint), "use a large finite constant")
+        size = (
+            safe_constant(TARGETS["float16"], True)
+            if maker.half == tf.float16
+            else _MASK_IN_FLOAT32
         )
-    maker = taint.maker
-    name, place = op_name(step, maker), locate(step, maker)
-    if taint.was_given:
-        message = f"{opening} {name} is given inf or NaN by the batch or by a variable."
-        return diagnosis(
-            "error", "non-finite-input", place, message, "clean the data.", symptom=symptom
+        constant = float(np.copysign(size, np.nansum(np.sign(to_numpy(taint.made.results[0])))))
+        fix = other_constant(exam, maker, constant, {})
+        cause = then_breaking(step, cause, turned) if turned and turned is not maker else cause
+    elif found := domains.outside_domain(step, taint.made):
+        story = found
+    elif spring and spring.kind == "weights" and spring.size > DIVERGED:
+        story = Story(
+            f"{tell(step, spring).account} Training has diverged.",
+            "lower the learning rate, or clip the gradients",
         )
-    message = f"{opening} {name} is the first to give {'NaN' if taint.nan_at is maker else 'inf'}"
-    if taint.nan_at and taint.nan_at is not maker:
-        message += f", which {op_name(step, taint.nan_at)} turns into NaN"
-    message += "."
-    fix = _FIXES.get(forward_of(step, maker).type, "keep its inputs inside the op's domain.")
-    if taint.largest_input > DIVERGED:
-        message += f" Its inputs reach {taint.largest_input:.2g}: training has diverged."
-        fix = "lower the learning rate, or clip the gradients."
-    elif taint.nan_at and taint.nan_at.origin.backward and not maker.origin.backward:
-        fix += " Discarding the result, as tf.where does, is not enough: its gradient is 0 * inf."
-    return diagnosis("error", "non-finite", place, message, fix, symptom=symptom)
+    else:
+        story = tell(step, spring)
+        if spring and spring.kind in ("exponential", "loop"):
+            cause = locate(step, spring.value.node)
+    is_discarded = bool(turned and turned.origin.backward and not maker.origin.backward)
+    why = sentences(
+        why, story.account, DISCARDED * is_discarded, _NOT_PRECISION * bool(step.halves)
+    )
+    return diagnosis(
+        "error",
+        "non-finite",
+        cause._replace(input=story.input),
+        why,
+        fix.text or f"{story.advice} {UNTRIED}.",
+        symptom=symptom,
+        remedy=fix.remedy,
+        verified=fix.verified,
+    )
 
 
-def _rounded_beforehand(step: Step, taint: Taint, symptom: Symptom) -> Finding | None:
-    """A replay in float32 cannot undo a cast that was made before the step."""
-    feeding = upstream(taint.maker.inputs) if taint.was_given else set()
-    for index, (parameter, tensor) in enumerate(step.inputs.items()):
-        if parameter in feeding and parameter.dtype == tf.float16 and np.isinf(tensor).any():
-            is_batch = index < len(step.trace.arguments)
-            source = "the batch" if is_batch else "a tensor that was made before the step"
-            message = (
-                f"{op_name(step, taint.maker)} is given inf by {source}. That is "
-                "float16, in which anything past 65,504 became inf."
-            )
-            if is_batch:
-                kind, fix = "non-finite-input", "keep the data in float32, and normalise it."
-            else:
-                kind, fix = (
-                    "constant-lost",
-                    'give that layer dtype="float32", or use smaller values.',
-                )
-            return diagnosis(
-                "error", kind, locate(step, taint.maker), message, fix, symptom=symptom
-            )
-    return None
+def _given(exam: Examination, taint: Taint, given: Value, symptom: Symptom) -> Finding:
+    """The step was handed the inf or NaN. A replay in float32 cannot undo what came before it."""
+    step, kind = exam.step, "non-finite-input"
+    cause, name = locate(step, taint.made.node), op_name(step, taint.made.node)
+    if given in step.batch:
+        story = domains.given_by_batch(step, taint, given, measures.LOSS not in exam.spoiled)
+    elif variable := step.by_parameter.get(given):
+        kind, cause = "non-finite-variable", cause._replace(variables=(variable.name,))
+        account = f"{variable.name} holds inf or NaN before the step. This batch is not at fault."
+        story = Story(account, "reset that variable, and find the step that spoilt it")
+    elif given in step.inputs and given.dtype == tf.float16 and np.isinf(step.inputs[given]).any():
+        account = (
+            f"{name} is given inf by a tensor that was made before the step. That is float16, in "
+            "which anything past 65,504 became inf."
+        )
+        kind = "constant-lost"
+        story = Story(account, 'give that layer dtype="float32", or use smaller values')
+    else:
+        account = f"{name} is given inf or NaN by a tensor that was made before the step."
+        story = Story(account, "clean that tensor")
+    cause, fix = cause._replace(input=story.input), f"{story.advice} {UNTRIED}."
+    return diagnosis("error", kind, cause, story.account, fix, symptom=symptom)

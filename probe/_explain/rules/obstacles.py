@@ -82,7 +82,7 @@ def _what_was_checked(step: Step, native: Result) -> str:
     parts = {
         "the forward pass": any(native.get(loss) is not None for loss in step.losses),
         "the gradients": any(native.get(g.values) is not None for g in step.gradients),
-        "the update": any(variable.trainable for variable in native.state),
+        "the update": any(variable.trainable for variable in (*native.state, *native.forgotten)),
     }
     checked = [name for name, is_checked in parts.items() if is_checked]
     return f"Checked: {', '.join(checked)}." if checked else "Nothing could be checked."

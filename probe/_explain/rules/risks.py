@@ -9,15 +9,27 @@ import tensorflow as tf
 
 from probe._core.formats import TARGETS
 from probe._explain.examination import Examination
-from probe._explain.replay import measures
 from probe._explain.rules.accusation import accuse
 from probe._explain.search.suspects import is_constant, lost_constant
 from probe._explain.trace.location import locate
-from probe._explain.trace.program import HALVES, constant_of, source
+from probe._explain.trace.program import HALVES, RESHAPES, Value, constant_of, downstream, source
 from probe._findings.finding import Finding, diagnosis
-from probe._findings.parts import Cause, Harm, Symptom
+from probe._findings.parts import Harm, Symptom
 
 _MAX_CONSTANTS = 3
+_KEEPS_A_FLOOR = {
+    "AddV2",
+    "Add",
+    "Maximum",
+    "Minimum",
+    "ClipByValue",
+    "Cast",
+    "Identity",
+    "Sum",
+    "Mean",
+    *RESHAPES,
+}
+_POLES = {"RealDiv", "Div", "Reciprocal", "Log", "Sqrt", "Rsqrt", "Pow"}
 _FLOAT16_MAX = TARGETS["float16"].max
 
 
@@ -42,21 +54,20 @@ def lost_constants(exam: Examination) -> list[Finding]:
             continue
         exact = constant_of(source(node.outputs[0]).node)
         rounded = exact.astype(node.half.as_numpy_dtype).astype(np.float32)
-        if damage := lost_constant(node, rounded, exact, TARGETS[node.half.name]):
+        damage = lost_constant(node, rounded, exact, TARGETS[node.half.name])
+        if damage and (rounded.any() or _is_missed(node.outputs[0])):
             opening = "This does no harm in this step, but may in another."
-            finding = accuse(step, [node], {node: damage}, None, opening, severity="warning")
+            finding = accuse(exam, [node], {node: damage}, None, opening, severity="warning")
             findings.setdefault(damage.account, finding)
     return list(findings.values())[:_MAX_CONSTANTS]
 
 
-def zero_gradients(exam: Examination) -> list[Finding]:
-    step = exam.step
-    measured = measures.measure(step, exam.reference)
-    gradients = [arrays for name, arrays in measured.items() if name.kind == "gradient"]
-    if not gradients or any(map(measures.norm, gradients)):
-        return []
-    symptom = Symptom(Harm.SMALL_GRADIENTS, "Every gradient is exactly zero.")
-    message = "Precision is not the cause: it is so in float32 too."
-    fix = "look for dead ReLUs, a clip or a mask that covers every value, or a loss already at 0."
-    place = locate(step, step.losses[0].node) if step.losses else Cause()
-    return [diagnosis("warning", "zero-gradients", place, message, fix, symptom=symptom)]
+def _is_missed(constant: Value) -> bool:
+    """A tiny term matters only as a factor, or where it keeps an op away from a pole."""
+
+    def passes_on(value: Value) -> bool:
+        return value is constant or value.node.type in _KEEPS_A_FLOOR
+
+    users = {value.node.type for value in constant.children}
+    reached = {v.node.type for v in downstream([constant], passes_on) if not v.node.origin.backward}
+    return not users <= _KEEPS_A_FLOOR or bool(reached & _POLES)

@@ -70,7 +70,9 @@ def misused_scale(exam: Examination) -> list[Finding]:
     if all(_is_by_the_book(step, objective) for objective in step.objectives):
         return []
     # In float32 no scale overflows, and a power of two changes nothing.
-    reference = replayer.run("checking the loss scaling", watch=step.applied_values, update=False)
+    reference = replayer.run(
+        "checking the loss scaling", watch=step.applied_values, until="gradients"
+    )
     findings = [_vary_scale(replayer, reference, scaler) for scaler in step.scalers]
     if not any(findings):
         findings = [_compare_factors(step, reference, objective) for objective in step.objectives]
@@ -82,11 +84,7 @@ def _is_by_the_book(step: Step, objective: Objective) -> bool:
     scaled = [factor.node for factor in objective.factors]
     behind = {value.node for value in upstream([objective.target])}
     products = [node for node in behind if node.origin.scales_loss and node.type == "Mul"]
-    if (
-        scaled != products
-        or len(scaled) != len(step.scalers)
-        or len(step.trace.notes.optimizers) > 1
-    ):
+    if scaled != products or len(scaled) != len(step.scalers) or len(step.objectives) > 1:
         return False
     taped = {gradient.values for gradient in objective.gradients if gradient.values}
     applied = upstream(g.values for g in step.applied if g.values)
@@ -103,7 +101,7 @@ def _vary_scale(replayer: Replayer, reference: Result, scaler: LossScale) -> Fin
         return None
     scale = replayer.start_of(variable)
     varied = replayer.changed({variable: scale * _PROBE_RATIO}).run(
-        "varying the loss scale", watch=step.applied_values, update=False
+        "varying the loss scale", watch=step.applied_values, until="gradients"
     )
     reached = downstream([variable.parameter])
     is_used = any(objective.target in reached for objective in step.objectives)

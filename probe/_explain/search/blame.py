@@ -29,10 +29,12 @@ def find_culprits(
     """The earliest candidate that does harm with the rest in float32, then any that it needs."""
     remaining = sorted(candidates, key=lambda node: node.order)
     # The first op to wreck its own result is usually the cause; trying it saves a bisection.
-    wrecking = [n for n in remaining if damage and n in damage and damage[n].is_severe]
+    wrecking = [n for n in damage or () if damage and damage[n].is_severe and n in remaining]
     for node in wrecking[:_GUESSES]:
-        if causes_harm([node]):
-            return find_culprits(remaining[: remaining.index(node)], causes_harm) or [node]
+        if damage and causes_harm([node]):
+            before = list(damage)[: list(damage).index(node)]
+            earlier = [n for n in before if n in remaining and damage[n].kind != "rounding"]
+            return find_culprits(earlier, causes_harm) or [node]
     if not remaining or not causes_harm(remaining):
         return []
     culprits: list[Node] = []

@@ -107,7 +107,7 @@ def back_off(replayer: Replayer, scales: list[Scale]) -> Settled:
 
     def attempt(size: float) -> Settled:
         trial = rescaled(replayer, scales, size)
-        result = trial.run("trying a lower loss scale", step.halves)
+        result = trial.run("trying a lower loss scale", step.halves, keep_state=False)
         return Settled(trial, result, None if measures.is_spoiled(step, result) else size)
 
     most = math.ceil(math.log2(largest))
@@ -125,6 +125,8 @@ def back_off(replayer: Replayer, scales: list[Scale]) -> Settled:
     sizes = [2.0**-bits for bits in range(1, 1 - round(math.log2(_LOWEST_TRIED)))]
     size = sizes[bisect.bisect_left(sizes, True, key=lambda size: bool(attempt(size).safe))]
     settled = attempt(size)
-    exact = measures.measure(step, settled.replayer.run("replaying it in float32", update=False))
+    exact = measures.measure(
+        step, settled.replayer.run("replaying it in float32", until="gradients")
+    )
     errors = measures.errors(measures.measure(step, settled.native), exact)
     return settled if max(errors.values(), default=0) <= HARMFUL else unscaled

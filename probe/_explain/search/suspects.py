@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +15,11 @@ from probe._core.formats import TARGETS, Format
 from probe._core.text import number
 from probe._explain.replay.kernels import Precision, is_repeatable, to_numpy
 from probe._explain.replay.measures import percent, relative_error
-from probe._explain.replay.replayer import Event, Replayer
+from probe._explain.replay.replayer import Event, Replayer, Until
 from probe._explain.trace.location import forward_of
-from probe._explain.trace.program import HALVES, Node, source
+from probe._explain.trace.program import Node, is_half, source
 from probe._explain.trace.step import Variable
+from probe._tf.private.functions import read_only_array
 
 # Earlier kinds make the better headline when several ops share the blame.
 KINDS = (
@@ -44,25 +46,35 @@ class Damage:
     is_severe: bool = False  # the result as a whole is far off
     constant: float | None = None  # one that the format holds, for one that it lost
 
+    @property
+    def is_of_range(self) -> bool:
+        """Whether a format with more exponents would have avoided it."""
+        return self.kind in ("overflow", "underflow", "count-overflow") or bool(self.constant)
 
-def inspect(replayer: Replayer, *, update: bool = True) -> dict[Node, Damage]:
+
+def inspect(replayer: Replayer, *, until: Until = "end") -> dict[Node, Damage]:
     """Every op that does more than round its result, and what it does."""
-    inspector = _Inspector(replayer)
     halves = replayer.step.halves
-    replayer.run("comparing each op with float32", halves, observer=inspector, update=update)
+    inspector = Inspector(replayer, halves - replayer.widened)
+    replayer.run("comparing each op with float32", halves, observer=inspector, until=until)
     return inspector.damage
 
 
-class _Inspector:
-    def __init__(self, replayer: Replayer) -> None:
+class Inspector:
+    """An observer of the ops `among`. `damage` is in the order in which it was first done."""
+
+    def __init__(self, replayer: Replayer, among: Collection[Node]) -> None:
         self.damage: dict[Node, Damage] = {}
         self._replayer = replayer
+        self._among = {node for node in among if node.type not in _EXACT and is_repeatable(node)}
 
     def __call__(self, event: Event) -> None:
         node = event.node
-        if not node.half or node.type in _EXACT or not is_repeatable(node):
+        if node not in self._among:
             return
-        if not any(result.dtype in HALVES for result in event.results):
+        if not any(is_half(result.dtype) for result in event.results):
+            return
+        if event.inputs and event.inputs[0].dtype.is_floating and _is_all_nan(event.inputs[0]):
             return
         try:
             twin = self._replayer.kernels.run(node, event.inputs, event.dtypes, Precision.FLOAT32)
@@ -70,7 +82,7 @@ class _Inspector:
             return
         targets = [None] * len(node.outputs) + event.written
         for result, exact, variable in zip(event.results, twin, targets, strict=True):
-            if result.dtype in HALVES and result.shape == exact.shape:
+            if is_half(result.dtype) and result.shape == exact.shape:
                 form = TARGETS[result.dtype.name]
                 got, wanted = to_numpy(result), to_numpy(exact)
                 if damage := self._judge(event, got, wanted, form):
@@ -101,6 +113,14 @@ class _Inspector:
                 account = f"averages {count:,} {form.name} values, and that count is inf in"
                 return Damage("count-overflow", f"{account} {form.name} {_largest(form)}")
         return damage
+
+
+def _is_all_nan(tensor: object) -> bool:
+    """Nearly always the first value settles it."""
+    values = read_only_array(tensor)
+    return bool(
+        values.size and values.flat[0] != values.flat[0] and np.isnan(to_numpy(tensor)).all()
+    )
 
 
 def is_constant(node: Node) -> bool:

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.replay.kernels import to_numpy
-from probe._explain.replay.measures import is_finite
+from probe._explain.replay.kernels import is_finite, to_numpy
 from probe._explain.replay.replayer import Event
-from probe._explain.trace.program import Node
+from probe._explain.trace.program import Value
 
 
-@dataclass(frozen=True)
-class Taint:
-    """`maker` gave the first non-finite value, or `was_given` one. `nan_at` gave the first NaN."""
+class Taint(NamedTuple):
+    """`made` gave the first non-finite value, and `nan` the first NaN.
 
-    maker: Node
-    was_given: bool
-    nan_at: Node | None
-    largest_input: float
+    `given` is an input of `made` that was non-finite before the step.
+    """
+
+    made: Event
+    given: Value | None
+    nan: Event | None = None
 
 
 class Tracker:
@@ -37,18 +36,17 @@ class Tracker:
 
     def __call__(self, event: Event) -> None:
         taints = [taint for taint in map(self.of, event.inputs) if taint]
-        inherited = max(taints, key=lambda taint: taint.nan_at is not None, default=None)
+        inherited = max(taints, key=lambda taint: taint.nan is not None, default=None)
         for result in event.results:
-            taint = inherited if result.dtype == tf.variant else None
+            taint = inherited if result.dtype is tf.variant else None
             if result.dtype.is_floating and not is_finite(array := to_numpy(result)):
-                taint = inherited or _first_taint(event)
-                if taint.nan_at is None and np.isnan(array).any():
-                    taint = Taint(taint.maker, taint.was_given, event.node, taint.largest_input)
+                taint = inherited or Taint(event, _spoiled_input(event))
+                if taint.nan is None and np.isnan(array).any():
+                    taint = taint._replace(nan=event)
             if taint:
                 self._taints[id(result)] = (weakref.ref(result), taint)
 
 
-def _first_taint(event: Event) -> Taint:
-    inputs = [to_numpy(tensor) for tensor in event.inputs if tensor.dtype.is_floating]
-    largest = max((float(np.abs(array).max(initial=0)) for array in inputs), default=0.0)
-    return Taint(event.node, not all(map(is_finite, inputs)), None, largest)
+def _spoiled_input(event: Event) -> Value | None:
+    pairs = zip(event.node.inputs, event.inputs, strict=True)
+    return next((v for v, x in pairs if x.dtype.is_floating and not is_finite(to_numpy(x))), None)

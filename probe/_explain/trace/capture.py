@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import inspect
 import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,12 +24,14 @@ class Trace:
 
     function: Any = None
     arguments: list[Any] = field(default_factory=list)
+    argument_names: list[str] = field(default_factory=list)
     compiled: bool = False
     is_inference: bool = False
     notes: tracing.Notes = field(default_factory=tracing.Notes)
     returned: list[Any] = field(default_factory=list)
     offered_losses: list[tuple[str, list[Any]]] = field(default_factory=list)  # by model name
     error: Exception | None = None
+    again: Any = None  # traces the same step afresh
 
 
 def capture(
@@ -40,12 +44,14 @@ def capture(
     if not tf.executing_eagerly():
         raise RuntimeError("A step cannot be explained inside a tf.function; call this outside it.")
     if keras_parts.is_keras_model(step):
-        return _capture_model(step, batch, training, inline)
-    if saved := functions.serving_function(step):
-        step, training = saved, False
-        batch = tf.nest.map_structure(_as_fit_would, list(batch))
-    trace = _capture_function(step, batch, inline)
-    trace.is_inference = training is False
+        trace = _capture_model(step, batch, training, inline)
+    elif saved := functions.serving_function(step):
+        trace = _capture_function(saved, tf.nest.map_structure(_as_fit_would, list(batch)), inline)
+        trace.is_inference = True
+    else:
+        trace = _capture_function(step, batch, inline)
+        trace.is_inference = training is False
+    trace.again = functools.partial(capture, step, batch, training=training, inline=inline)
     return trace
 
 
@@ -55,15 +61,33 @@ def _capture_function(step: Any, batch: Sequence[Any], inline: bool) -> Trace:
             "step must be a function, a tf.function, a Keras model or a loaded SavedModel, "
             f"not {type(step).__name__}"
         )
-    body, compiled = functions.python_body(step), functions.is_compiled(step)
-    trace = _trace(body, functions.conform(step, batch), compiled, inline, tf.convert_to_tensor)
+    compiled, names = functions.is_compiled(step), _parameter_names(step)
+    trace = _trace(step, functions.conform(step, batch), names, compiled, inline)
     has_arrays = any(isinstance(leaf, np.ndarray) for leaf in tf.nest.flatten(batch))
     if trace.error and has_arrays and not functions.is_tf_function(step):
         # Eager code may rely on being handed NumPy arrays, whose dtype gives way to a tensor's.
-        retry = _trace(body, batch, compiled, inline, None)
+        retry = _trace(step, batch, names, compiled, inline, keeps_arrays=True)
         if len(retry.notes.origins) > len(trace.notes.origins) or not retry.error:
             return retry
     return trace
+
+
+def _parameter_names(step: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(step).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _leaf_names(name: str, item: Any) -> list[str]:
+    """In the order of `tf.nest.flatten`."""
+    if not tf.nest.is_nested(item):
+        return [name]
+    if isinstance(item, Mapping | list | tuple):
+        keys = sorted(item) if isinstance(item, Mapping) else range(len(item))
+        return [leaf for key in keys for leaf in _leaf_names(f"{name}[{key!r}]", item[key])]
+    return [name] * len(tf.nest.flatten(item))
 
 
 def _capture_model(model: Any, batch: Sequence[Any], training: bool | None, inline: bool) -> Trace:
@@ -85,9 +109,8 @@ def _capture_model(model: Any, batch: Sequence[Any], training: bool | None, inli
             packed = items if len(items) > 1 else items[0]
             return model.distribute_strategy.run(functions.python_body(method), args=(packed,))
 
-        return _trace(
-            step, data, is_compiled and bool(model.jit_compile), inline, tf.convert_to_tensor
-        )
+        compiled = is_compiled and bool(model.jit_compile)
+        return _trace(step, data, ["x", "y", "sample_weight"], compiled, inline)
 
     if training or (training is None and has_targets):
         return traced(model.train_step)
@@ -122,17 +145,27 @@ def _as_fit_would(leaf: Any) -> Any:
 
 
 def _trace(
-    body: Callable[..., Any],
+    step: Callable[..., Any],
     batch: Sequence[Any],
+    names: list[str],
     compiled: bool,
     inline: bool,
-    convert_array: Callable[[Any], Any] | None,
+    *,
+    keeps_arrays: bool = False,
 ) -> Trace:
     leaves = tf.nest.flatten(list(batch))
-    if convert_array:
-        leaves = [convert_array(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
+    if not keeps_arrays:
+        leaves = [
+            tf.convert_to_tensor(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves
+        ]
     positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)]
-    trace = Trace(arguments=[leaves[i] for i in positions], compiled=compiled)
+    names = [*names, *map(str, range(len(names), len(batch)))]
+    leaf_names = [leaf for pair in zip(names, batch, strict=False) for leaf in _leaf_names(*pair)]
+    trace = Trace(
+        arguments=[leaves[i] for i in positions],
+        argument_names=[leaf_names[i] for i in positions],
+        compiled=compiled,
+    )
 
     def traced_step(*placeholders: Any) -> None:
         symbolic = dict(zip(positions, placeholders, strict=True))
@@ -140,19 +173,25 @@ def _trace(
         with tracing.NoteTaker(inline=inline) as taker, taker.within(compiled=compiled):
             trace.notes, trace.error = taker.notes, None
             try:
-                result = body(*tf.nest.pack_sequence_as(list(batch), arguments))
+                result = functions.python_body(step)(
+                    *tf.nest.pack_sequence_as(list(batch), arguments)
+                )
                 trace.returned = [t for t in tf.nest.flatten(result) if tf.is_symbolic_tensor(t)]
             except Exception as error:
                 trace.error = error
             trace.offered_losses = _offered_losses(trace.notes)
 
-    with _undisturbed():
-        # Loops are laid out differently for XLA, in a way that only XLA can run.
-        for_xla = compiled and not inline
-        function = tf.function(traced_step, autograph=False, jit_compile=for_xla or None)
-        trace.function = function.get_concrete_function(*trace.arguments)
-    for call in trace.notes.layer_calls:
-        keras_parts.forget_symbolic_losses(call.layer)
+    # AutoGraph takes half the time of tracing a large model, and most steps do not need it.
+    for converts in (False, True):
+        with _undisturbed(), functions.autograph(converts) as attempt:
+            # Loops are laid out differently for XLA, in a way that only XLA can run.
+            for_xla = compiled and not inline
+            function = tf.function(traced_step, autograph=False, jit_compile=for_xla or None)
+            trace.function = function.get_concrete_function(*trace.arguments)
+        for call in trace.notes.layer_calls:
+            keras_parts.forget_symbolic_losses(call.layer)
+        if not trace.error and not attempt.needs_autograph:
+            break
     return trace
 
 
@@ -173,10 +212,14 @@ def _offered_losses(notes: tracing.Notes) -> list[tuple[str, list[Any]]]:
 def _undisturbed() -> Iterator[None]:
     """Tracing runs the step's Python: keep it from drawing seeds or repeating its warnings."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    was_collecting = gc.isenabled()
+    gc.disable()  # A trace makes millions of objects, and frees few.
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
+        if was_collecting:
+            gc.enable()
         random.setstate(python_state)
         np.random.set_state(numpy_state)

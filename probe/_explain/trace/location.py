@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import ast
 import collections
+import linecache
+import math
 import os
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from probe._explain.trace.program import HALVES, Node, Value
+from probe._explain.trace.program import (
+    HALVES,
+    LINEAR,
+    REARRANGING,
+    Node,
+    Value,
+    downstream,
+    source,
+)
 from probe._explain.trace.step import Step, Variable
 from probe._findings.parts import Cause
 
@@ -28,6 +39,29 @@ def locate(step: Step, node: Node, variable: Variable | None = None) -> Cause:
         op=op_name(step, node),
         line=source_line(forward.op),
     )
+
+
+def made_by(step: Step, value: Value) -> str:
+    """The input, the layer or the op that a value is a part or a copy of."""
+    value = source(value, REARRANGING)
+    while (
+        value.node.type in ("Mul", "RealDiv", "AddV2")
+        and source(value.node.inputs[1]).node.type == "Const"
+    ):
+        value = source(value.node.inputs[0], REARRANGING)
+    if value in step.batch:
+        return f"the batch's input {step.batch[value]}"
+    if variable := step.by_parameter.get(source(value, ["ReadVariableOp"])):
+        return f"variable {variable.name}"
+    is_layers = value.node.type in LINEAR or (
+        value.node.type == "AddV2" and adds_a_variable(value.node)
+    )
+    layer = "/".join(value.node.origin.layers)
+    return f"layer {layer}" if layer and is_layers else value.node.type
+
+
+def adds_a_variable(node: Node) -> bool:
+    return any(source(value, REARRANGING).node.type == "ReadVariableOp" for value in node.inputs)
 
 
 def forward_of(step: Step, node: Node) -> Node:
@@ -62,10 +96,30 @@ def user_line(frames: Iterable[Any]) -> str:
         if is_standard or package in _FRAMEWORKS or frame.filename.startswith(_PROBE):
             continue
         if not (package and lines):
-            lines.append(f"{frame.name} at {_shortened(frame.filename)}:{frame.lineno}")
+            lines.append(f"{_function_name(frame)} at {_shortened(frame.filename)}:{frame.lineno}")
         if not package:
             break
     return ", called from ".join(lines)
+
+
+def _function_name(frame: Any) -> str:
+    """For a lambda or a comprehension: the name that it is given, or the function around it."""
+    if (frame.name and not frame.name.startswith("<")) or frame.name == "<module>":
+        return frame.name
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.filename)))
+    except SyntaxError:
+        return "lambda"
+    name, is_lambda = "<module>", False
+    for node in ast.walk(tree):  # from the outside in
+        if not getattr(node, "lineno", math.inf) <= frame.lineno <= getattr(node, "end_lineno", 0):
+            continue
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda):
+            return ast.unparse(node.targets[0])
+        if isinstance(node, ast.FunctionDef):
+            name = node.name
+        is_lambda |= isinstance(node, ast.Lambda)
+    return f"lambda in {name}" if is_lambda else name
 
 
 def keras_loss(op: Any) -> str:
@@ -102,6 +156,14 @@ def _owner(step: Step, node: Node) -> Cause:
     if path:
         return Cause(layer="/".join(path))
     return Cause(after_layer="/".join(_nearest_layer(step, node)))
+
+
+def first_reader(variable: Variable) -> Node | None:
+    """The first op to compute with a variable."""
+    copies = {"ReadVariableOp", "Cast", "Identity", "Placeholder", *REARRANGING}
+    reached = downstream([variable.parameter], lambda value: value.node.type in copies)
+    readers = (value.node for value in reached if value.node.type not in copies)
+    return min(readers, key=lambda node: node.order, default=None)
 
 
 def _first_user(value: Value) -> list[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,9 @@ CONDS = {"If", "StatelessIf"}
 CASES = {"Case", "StatelessCase"}
 LOOPS = {"While", "StatelessWhile"}
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+LINEAR = {"BiasAdd", "MatMul", "BatchMatMulV2", "Einsum", "Conv2D"}
+RESHAPES = {"Squeeze", "Transpose", "ExpandDims", "StridedSlice", "Reshape"}
+REARRANGING = {*RESHAPES, "Split", "SplitV", "Unpack", "Slice"}
 # Ops that read only the shape of their input, so carry no dependence on its values.
 SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"}
 
@@ -39,6 +43,7 @@ class Node:
     origin: tracing.Origin
     order: int
     inputs: list[Value]
+    ends_at: int = 0  # the order of the last op in its bodies, or its own
     is_recording: bool = False  # one of probe's own ops
     half: Any = None
     literal: np.ndarray | None = None
@@ -89,17 +94,24 @@ class Program:
 
     def _read_op(self, op: Any, inherited: tracing.Origin) -> Node:
         origin = self._notes.origins.get(op, inherited)
+        if op not in self._notes.origins and not inherited.layers and not inherited.backward:
+            # A loaded graph remembers its layers only as name scopes.
+            origin = dataclasses.replace(origin, layers=tuple(op.name.split("/")[:-1]))
         node = Node(op, op.type, origin, len(self.nodes), self.values(op.inputs))
         self.nodes.append(node)
         self._nodes[op] = node
         scopes = op.name.split("/")
         node.is_recording = any(scope.startswith(graphs.NAME_SCOPE) for scope in scopes)
         node.literal = self._notes.literals.get(op)
-        node.outputs = [Value(node, tensor.dtype, tensor.shape) for tensor in op.outputs]
+        node.outputs = [
+            Value(node, tf.as_dtype(tensor.dtype.as_datatype_enum), tensor.shape)
+            for tensor in op.outputs
+        ]
         names = [] if node.is_recording else _body_names(op)
         for name in names:
             graph = self._graphs.get(name) or functions.rebuilt_body(op.graph, name)
             node.bodies.append(self._read(graph, origin))
+        node.ends_at = len(self.nodes) - 1
         if node.bodies:
             _link_bodies(node)
             return node
@@ -109,6 +121,11 @@ class Program:
             if node.type not in SHAPE_READERS:
                 value.parents = [node.inputs[i]] if node.type == "IdentityN" else list(node.inputs)
         return node
+
+
+def is_half(dtype: Any) -> bool:
+    """There is one object for each dtype, and `==` on them is slow."""
+    return dtype is tf.float16 or dtype is tf.bfloat16
 
 
 def _half_of(node: Node) -> Any:
@@ -189,8 +206,14 @@ def source(value: Value, skipping: Iterable[str] = ()) -> Value:
     """The value that this one is a copy or a cast of."""
     transparent = {"Identity", "IdentityN", "Placeholder", "Cast", *skipping}
     while value.node.type in transparent and value.parents:
-        value = value.parents[0]
+        value = value.parents[value.node.type == "Split"]  # whose first input is the axis
     return value
+
+
+def is_seed(node: Node) -> bool:
+    """Whether it is the gradient of 1 that a backward pass starts from."""
+    is_ones = node.type in ("Const", "Fill", "OnesLike") and node.outputs[0].dtype.is_floating
+    return is_ones and node.origin.backward and node.origin.forward is None
 
 
 def constant_of(node: Node) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -28,7 +29,12 @@ class Variable:
     parameter: Value
     start: Any
     trainable: bool
-    owner: str  # "layer", "optimizer" or ""
+    owner: str  # "layer", "optimizer", "metric" or ""
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether it is state that a layer keeps for inference, such as a moving mean."""
+        return not self.trainable and (self.owner == "layer" or "moving_" in self.name)
 
     @property
     def group(self) -> str:
@@ -77,6 +83,8 @@ class Step:
         notes = trace.notes
         inputs = [*trace.arguments, *trace.function.captured_inputs]
         self.inputs = dict(zip(self.program.main.parameters, inputs, strict=True))
+        self.batch = dict(zip(self.inputs, trace.argument_names, strict=False))
+        """The name of each input that is part of the batch."""
         self._by_handle = _find_variables(trace, self.inputs)
         self.variables = list(self._by_handle.values())
         self.returned = [v for v in self.program.values(trace.returned) if v.dtype.is_floating]
@@ -89,6 +97,14 @@ class Step:
             self.losses = self.model_outputs
         self.scalers = [s for s in map(loss_scale_of, notes.optimizers.values()) if s]
         self.halves = frozenset(node for node in self.program.nodes if node.half)
+        self.by_parameter = {variable.parameter: variable for variable in self.variables}
+        for variable in self.variables:
+            if (
+                not variable.trainable
+                and variable.owner != "optimizer"
+                and self._is_a_tally(variable)
+            ):
+                variable.owner = "metric"
 
     def variable(self, live: Any) -> Variable | None:
         """The record of a Keras or TensorFlow variable, if the step uses it."""
@@ -103,6 +119,15 @@ class Step:
     def learned(self) -> set[Value]:
         """Every value that depends on a trainable variable."""
         return downstream(variable.parameter for variable in self.variables if variable.trainable)
+
+    @cached_property
+    def from_batch(self) -> set[Value]:
+        return downstream(self.batch)
+
+    @cached_property
+    def is_scored(self) -> bool:
+        """Whether `losses` are losses, and not the outputs of a model."""
+        return bool(self.objectives) or all(value.shape.rank == 0 for value in self.losses)
 
     @cached_property
     def behind_loss(self) -> set[Value]:
@@ -125,6 +150,48 @@ class Step:
         outputs = [value for call in calls for value in self.program.values(call.outputs)]
         inner = upstream(parent for value in outputs for parent in value.parents)
         return [value for value in outputs if value not in inner and value.dtype.is_floating]
+
+    @cached_property
+    def last_users(self) -> dict[Variable, Node]:
+        """The last op to read or write each variable. Empty if some handle cannot be followed."""
+        users = {}
+        for node in self.program.nodes:
+            handles = [source(value) for value in node.inputs if value.dtype is tf.resource]
+            if node.bodies or node.is_recording or node.type.startswith("Identity"):
+                continue
+            if any(handle.parents for handle in handles):
+                return {}
+            users.update({self.by_parameter[h]: node for h in handles if h in self.by_parameter})
+        return users
+
+    @cached_property
+    def _writers(self) -> dict[Value, list[Node]]:
+        writers = collections.defaultdict(list)
+        for node in self.program.nodes:
+            if node.type.startswith("Assign"):
+                writers[source(node.inputs[0])].append(node)
+        return writers
+
+    def _is_a_tally(self, variable: Variable) -> bool:
+        """The step only adds to it, and learns nothing from it: as with a metric's total."""
+
+        def added(writer: Node) -> list[Value]:
+            total = source(writer.inputs[1])
+            if writer.type == "AssignAddVariableOp":
+                return [total]
+            terms = total.node.inputs if total.node.type == "AddV2" else []
+            others = [v for v in terms if source(v, ["ReadVariableOp"]) is not variable.parameter]
+            return others if len(others) == 1 else []
+
+        terms = [added(writer) for writer in self._writers.get(variable.parameter, ())]
+        if not terms or not all(terms):
+            return False
+        taught = self.behind_gradients if self.objectives else upstream(self.model_outputs)
+        gradients = {source(gradient.values) for gradient in self.gradients if gradient.values}
+        reached = downstream([variable.parameter])
+        return variable.parameter not in taught and not any(
+            term in reached or source(term) in gradients for (term,) in terms
+        )
 
     def _gradients(self, pairs: Any) -> list[Gradient]:
         gradients = []
@@ -160,6 +227,10 @@ class Step:
             return None
         for rest, scalar in [node.inputs, node.inputs[::-1]][: 2 if node.type == "Mul" else 1]:
             is_scalar = scalar.shape.num_elements() == 1
+            # What is worked out from the data, such as a count of labels, is part of the loss.
+            is_data = scalar in self.from_batch and source(scalar) not in self.batch
+            if is_data and rest.shape.num_elements() == 1:
+                continue
             if is_scalar and scalar not in self.learned and rest in self.learned:
                 return rest, Factor(node, scalar, divides=node.type == "RealDiv")
         return None

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.polymorphic_function import autograph_util, polymorphic_function
 from tensorflow.python.framework import function_def_to_graph
+
+from probe._tf.patching import Patches
 
 FUNCTION = polymorphic_function.Function
 """The class of a tf.function."""
@@ -59,16 +64,46 @@ def python_body(function: Any) -> Callable[..., Any]:
     """The Python that `tf.function` would trace for a function or a `tf.function`."""
     if isinstance(function, tf.types.experimental.ConcreteFunction):
         return function
-    body, options, status = function, None, ag_ctx.Status.ENABLED
+    body, options, converts = function, None, _autograph.converts
     if is_tf_function(function):
         body, options = function.python_function, function._experimental_autograph_options
-        status = status if function._autograph else ag_ctx.Status.DISABLED
+        converts = converts and function._autograph
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with ag_ctx.ControlStatusCtx(status):
-            return autograph_util.py_func_from_autograph(body, options)(*args, **kwargs)
+        with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED if converts else ag_ctx.Status.DISABLED):
+            run = autograph_util.py_func_from_autograph(body, options) if converts else body
+            return run(*args, **kwargs)
 
     return tf.autograph.experimental.do_not_convert(call)
+
+
+class _Autograph(threading.local):
+    converts = True
+    needs_autograph = False
+
+
+_autograph = _Autograph()
+
+
+@contextlib.contextmanager
+def autograph(converts: bool) -> Iterator[_Autograph]:
+    """Say whether `python_body` uses AutoGraph, and learn whether the code that ran needed it."""
+
+    def refuse(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if _autograph.converts or tf.executing_eagerly():
+            return original(*args, **kwargs)
+        _autograph.needs_autograph = True  # in case the step catches the error
+        raise TypeError("this needs AutoGraph")
+
+    _autograph.converts, _autograph.needs_autograph = converts, False
+    try:
+        with Patches() as patches:
+            patches.add(tf.Tensor, "_disallow", refuse)
+            # Without AutoGraph, a loop over a dataset would be traced for ever.
+            patches.add(iterator_ops.OwnedIterator, "__next__", refuse)
+            yield _autograph
+    finally:
+        _autograph.converts = True
 
 
 def rebuilt_body(graph: Any, name: str) -> Any:
@@ -92,3 +127,8 @@ def run_op(op_type: str, output_count: int, inputs: Sequence[Any], attrs: tuple[
     """Run one kernel eagerly, unseen by any tape. `attrs` alternates names and values."""
     name = op_type.encode()
     return execute.execute(name, output_count, list(inputs), attrs or None, context.context()) or []
+
+
+def read_only_array(tensor: Any) -> Any:
+    """An eager tensor's values, without the copy that `numpy()` makes."""
+    return tensor._numpy()
