@@ -24,9 +24,11 @@ NVCC = os.environ.get("CUDACXX", "nvcc")
 OP_TESTS = ["tests/tf/test_routes.py", "tests/attach/test_record.py"]
 STEP_BENCHMARK = "--only record steps --models cnn --modes graph jit --seconds 10"
 
-# In seconds. TensorFlow's stages, where they run, come on top.
-TOTAL_LIMIT, BUILD_LIMIT, CHECK_LIMIT, TENSORFLOW_LIMIT = 290, 180, 80, 240
+# In seconds. The training step, and TensorFlow's stages where they run, come on top of the total.
+TOTAL_LIMIT, BUILD_LIMIT, CHECK_LIMIT, STEP_LIMIT, TENSORFLOW_LIMIT = 290, 180, 80, 240, 240
 
+_STEP_FILE = "step.json"
+_NEED_CUPY = ("bench.gpu.timing", "tests.cuda.through_cupy")
 _STATUS = "from probe._scan.device import cuda_status as s; ok, why = s(); print(why); exit(not ok)"
 _TENSORFLOW_GPU = "import tensorflow as tf; exit(not tf.config.list_physical_devices('GPU'))"
 
@@ -38,16 +40,20 @@ def main() -> int:
     options = parser.parse_args()
     out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    timings = out / "timings.jsonl"
-    timings.write_text("")
+    timings, step_file = out / "timings.jsonl", out / _STEP_FILE
+    for path in (timings, step_file):
+        path.write_text("")
 
     stages, status = _run_stages(Runner(ROOT, out, _environment()), timings, options.rehearse)
     rows = [json.loads(line) for line in timings.read_text().split("\n")[:-1]]
-    timings.unlink()
+    step = json.loads(step_file.read_text() or "null")
+    for path in (timings, step_file):
+        path.unlink()
     results = {
         "status": status,
         "stages": [dataclasses.asdict(stage) for stage in stages],
-        "targets": report.targets(rows),
+        "targets": report.targets(rows) + report.step_targets(step),
+        "step": step,
         "timings": rows,
     }
     (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
@@ -87,13 +93,16 @@ def _run_stages(runner: Runner, timings: Path, rehearse: bool) -> tuple[list[Sta
         stages.append(Stage("GPU stages", "skipped" if rehearse else "failed", 0, "no usable GPU"))
         rehearsals: dict[str, list[list[object]]] = {
             "JAX on the CPU": [_module("tests.cuda.through_jax", "cpu")],
-            "imports": [[PYTHON, "-c", "import bench.gpu.timing, tests.cuda.through_cupy"]],
+            "step on the CPU": [_module("bench.gpu.step", os.devnull, "--tiny")],
+            "imports": [[PYTHON, "-c", f"import {name}"] for name in _NEED_CUPY],
         }
         return stages + _together(runner, rehearsals, CHECK_LIMIT), status
 
     stages += [self_test, *_check(runner, min(CHECK_LIMIT, deadline - time.monotonic()))]
     timing = _module("bench.gpu.timing", CONTENDERS, timings)
     stages.append(runner.run("timing", [timing], deadline - time.monotonic()))
+    step = _module("bench.gpu.step", runner.logs / _STEP_FILE)
+    stages.append(runner.run("training step", [step], STEP_LIMIT))
     return stages + _tensorflow(runner, with_tensorflow), status
 
 

@@ -10,6 +10,7 @@ Row = dict[str, Any]
 _LABELS = ("tensors", "dtype", "data")
 _CONTENDERS = ("probe", "read", "per-block", "per-warp", "cub", "cupy", "isfinite")
 _WORKLOADS = 36
+_STEP_TARGETS = {"gradients": 0.01, "activations": 0.05}
 
 
 def targets(rows: list[Row]) -> list[dict[str, Any]]:
@@ -25,17 +26,38 @@ def targets(rows: list[Row]) -> list[dict[str, Any]]:
     ]
 
 
+def step_targets(step: Row | None) -> list[dict[str, Any]]:
+    """A target is met or missed only if the whole 95% interval is on that side of it."""
+    judged = []
+    for variant, bound in _STEP_TARGETS.items():
+        verdict, figure = "not measured", ""
+        if step:
+            added = step["overhead"][variant]
+            verdict = "met" if added["high"] <= bound else "too close"
+            verdict = "missed" if added["low"] > bound else verdict
+            figure = "adds {value:.2%} ({low:.2%} to {high:.2%})".format(**added)
+        judged.append(
+            {"name": f"GPT-2, {variant}: {bound:.0%}", "verdict": verdict, "worst": figure}
+        )
+    return judged
+
+
 def render(results: dict[str, Any]) -> str:
     lines = [f"CUDA: {results['status']}", ""]
     for stage in results["stages"]:
         line = f"{stage['name']:<20}{stage['outcome']:<11}{stage['seconds']:4.0f} s  "
         lines.append((line + stage["detail"]).rstrip())
-    rows = results["timings"]
-    if not rows:
+    rows, step = results["timings"], results["step"]
+    if not rows and not step:
         return "\n".join([*lines, "", "Nothing was timed."])
-    lines += ["", "Median microseconds on the GPU; GB/s and 'of read' are probe's.", *_table(rows)]
-    errors = {f"{name}: {why[:200]}" for row in rows for name, why in row["errors"].items()}
-    lines += [*sorted(errors)[:10], "", "Targets for an H100:"]
+    if rows:
+        lines += ["", "Median microseconds on the GPU; GB/s and 'of read' are probe's."]
+        errors = {f"{name}: {why[:200]}" for row in rows for name, why in row["errors"].items()}
+        lines += [*_table(rows), *sorted(errors)[:10]]
+    if step:
+        timing = f"{step['unwatched_ms']:.1f} ms unwatched, in {step['rounds']} paired rounds"
+        lines += ["", f"GPT-2's training step on {step['device']}: {timing}."]
+    lines += ["", "Targets for an H100:"]
     for target in results["targets"]:
         lines.append(f"  {target['name']:<33}{target['verdict']:<14}{target['worst']}".rstrip())
     return "\n".join(lines)

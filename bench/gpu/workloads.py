@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bench import shapes
-from tests import reference
+from probe._core import formats
 
 SIZES = {
     "large": [2**28],
@@ -35,8 +35,17 @@ class Workload:
         return sum(tensor.nbytes for tensor in self.copies[0])
 
 
+def sample_of(kind: str, dtype: str, size: int) -> np.ndarray:
+    rng, element = np.random.default_rng(0), formats.DTYPES[formats.dtype_code(dtype, "the data")]
+    if kind == "random-bits":
+        return np.frombuffer(rng.bytes(size * element.itemsize), element)
+    normal = rng.standard_normal(size) / 256
+    values = {"normal": normal, "half-zero": np.maximum(normal, 0), "constant": np.full(size, 0.01)}
+    return values[kind].astype(element)
+
+
 def make_workload(xp: Any, sizes: list[int], dtype: str, kind: str, l2_bytes: int) -> Workload:
-    sample = reference.sample(np.random.default_rng(0), kind, _SAMPLE_SIZE, dtype)
+    sample = sample_of(kind, dtype, _SAMPLE_SIZE)
     bits = xp.asarray(sample.view(f"u{sample.itemsize}"))
     step = _ALIGNMENT // sample.itemsize
     starts = [0, *itertools.accumulate(math.ceil(size / step) * step for size in sizes)]

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import probe
-from bench import shapes
 from probe._core import formats, record
 from probe._core.native import load_module
 from probe._core.stats import stats_from_records
 from probe._scan.device import cuda_status
 from tests.cuda import checks
 from tests.cuda.emulated_gpu import DlpackArray, EmulatedGpu, InterfaceArray
+from tests.cuda.ring_scenarios import RING_SCENARIOS
 from tests.reference import SOURCES, assert_matches, sample
 
 OUT_OF_MEMORY, STUB_LIBRARY, NO_DEVICE, NO_BINARY, NEWER_PTX = 2, 34, 100, 209, 222
@@ -78,7 +78,7 @@ def lists_split_only_when_they_must(gpu):
         enqueue(gpu, [(256, size, FLOAT32) for size in sizes], gpu.new_stream(0))  # never run
         return gpu.calls("cuLaunchKernel") - before
 
-    assert launches([int(np.prod(shape)) for shape in shapes.resnet50()]) == 1
+    assert launches([512 * 512 * 9] * 214) == 1  # as many as ResNet-50's, each as its largest
     assert [launches([1] * count) for count in (0, 240, 241, 1000)] == [0, 1, 2, 5]
     assert launches([0, 0]) == 0
     assert launches([2**44] * 3) == 3  # two would number more tiles than 32 bits hold
@@ -277,7 +277,8 @@ LAUNCH_SCENARIOS = [
 KERNEL_SCENARIOS = [*checks.ALL_CHECKS, any_grid_and_any_order]
 
 if __name__ == "__main__":
-    by_name = {scenario.__name__: scenario for scenario in KERNEL_SCENARIOS + LAUNCH_SCENARIOS}
+    scenarios = KERNEL_SCENARIOS + LAUNCH_SCENARIOS + RING_SCENARIOS
+    by_name = {scenario.__name__: scenario for scenario in scenarios}
     gpu = EmulatedGpu(sys.argv[1])
     for name in sys.argv[2:]:
         by_name[name](gpu)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.cuda.ring_scenarios import RING_SCENARIOS
 from tests.cuda.scenarios import KERNEL_SCENARIOS, LAUNCH_SCENARIOS
 from tests.cuda.tools import ROOT, require, require_stand_in, run
 from tests.stand_in_gpu import build
@@ -23,7 +24,7 @@ def play(driver, *names, **options):
 
 def mutated(folder, old, new):
     shutil.copytree(ROOT / "csrc", folder / "csrc")
-    path = folder / "csrc/cuda/scan_block.cuh"
+    (path,) = (path for path in folder.glob("csrc/cuda/*.cuh") if old in path.read_text())
     source = path.read_text()
     assert source.count(old) == 1
     path.write_text(source.replace(old, new))
@@ -33,6 +34,11 @@ def mutated(folder, old, new):
 @pytest.mark.parametrize("name", [s.__name__ for s in KERNEL_SCENARIOS + LAUNCH_SCENARIOS])
 def test_scenario(name):
     assert play(build.driver(), name).stdout == f"passed {name}\n"
+
+
+def test_the_ring():
+    names = [scenario.__name__ for scenario in RING_SCENARIOS]
+    assert play(build.driver(), *names).stdout.count("passed") == len(names)
 
 
 def test_sanitizers_pass_the_kernel_and_catch_a_read_past_the_end(tmp_path):
@@ -45,7 +51,7 @@ def test_sanitizers_pass_the_kernel_and_catch_a_read_past_the_end(tmp_path):
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
     }
-    names = [scenario.__name__ for scenario in KERNEL_SCENARIOS]
+    names = [scenario.__name__ for scenario in KERNEL_SCENARIOS + RING_SCENARIOS]
     driver = build.driver(flags=SANITIZERS)
     assert play(driver, *names, **environment).stdout.count("passed") == len(names)
 
@@ -55,11 +61,13 @@ def test_sanitizers_pass_the_kernel_and_catch_a_read_past_the_end(tmp_path):
     assert "heap-buffer-overflow" in result.stderr
 
 
-GRIDS = "any_grid_and_any_order"
+GRIDS, ROWS = "any_grid_and_any_order", "rows_are_right_in_any_order_of_blocks_and_warps"
 MISTAKES = {
     "no barrier after clearing": ("__syncthreads();  // the state is clear", "", GRIDS),
     "no barrier after counting": ("__syncthreads();  // every value", "//", GRIDS),
     "no barrier after folding": ("__syncthreads();  // the totals", "//", GRIDS),
+    "the first block appends": ("1u) == gridDim.x - 1", "1u) == 0", ROWS),
+    "no barrier after the loss": ("__syncthreads();  // the loss", "//", ROWS),
     "a tile too few": ("tile < block_end;", "tile + 1 < block_end;", GRIDS),
     "a tile too many": (
         "(blockIdx.x + 1) / gridDim.x",

@@ -40,6 +40,17 @@ def driver(csrc: Path = ROOT / "csrc", flags: Sequence[str] = ("-O2",)) -> Path:
     return _cached("driver", [*sources, *map(str, objects)], link) / "driver.so"
 
 
+def ring_caller(runtime: Path) -> Path:
+    source, csrc = ROOT / "tests/cuda/ring_caller.cc", ROOT / "csrc"
+
+    def build(folder: Path) -> None:
+        rpath = f"-Wl,-rpath,{runtime.parent}"
+        _compile("-shared", f"-I{csrc}", source, runtime, rpath, "-o", folder / "caller.so")
+
+    inputs = [source, *_files(csrc / "ring", csrc / "core", csrc / "cpu"), str(runtime)]
+    return _cached("ring-caller", inputs, build) / "caller.so"
+
+
 def environment(gpus: int = 1, trace: bool = False) -> dict[str, str]:
     """The variables under which a new process finds the stand-in in place of CUDA."""
     toolkit = _toolkit()

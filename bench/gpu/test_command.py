@@ -3,23 +3,24 @@
 import itertools
 import json
 import shutil
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import probe
 from bench.gpu import report
+from bench.gpu.__main__ import ROOT
 from bench.gpu.array_statistics import fill_record
 from bench.gpu.build import rivals_command
 from bench.gpu.contenders import Contender, Library
 from bench.gpu.race import race
 from bench.gpu.stages import Runner
-from bench.gpu.workloads import DTYPES, KINDS, SIZES, make_workload
+from bench.gpu.workloads import DTYPES, KINDS, SIZES, make_workload, sample_of
 from probe._core import formats, record
 from probe._core.stats import stats_from_records
-from tests import reference
-from tests.cuda.tools import ROOT, require, run
 
 HOST = SimpleNamespace(empty=np.empty, asnumpy=np.copy)
 
@@ -37,10 +38,10 @@ def verdicts(rows):
     return [target["verdict"] for target in report.targets(rows)]
 
 
-def rendered(rows):
+def rendered(rows, step=None):
     stages = [{"name": "CuPy", "outcome": "failed", "seconds": 3.2, "detail": "see the log"}]
-    results = {"status": "a GPU", "stages": stages, "timings": rows}
-    results["targets"] = report.targets(rows)
+    results = {"status": "a GPU", "stages": stages, "timings": rows, "step": step}
+    results["targets"] = report.targets(rows) + report.step_targets(step)
     return [
         " ".join(line.split())
         for line in report.render(json.loads(json.dumps(results))).split("\n")
@@ -77,6 +78,19 @@ def test_the_table_shows_times_failures_and_verdicts():
     assert "large float32 normal 2000 90% 50.0 45.0 60.0 55.0 failed 9000.0 700.0" in lines
     assert "cub: out of memory" in lines
     assert "ahead of CUB incomplete worst: 3.00x" in lines
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"), [(0.2, 0.9, "met"), (0.8, 1.1, "too close"), (1.1, 1.3, "missed")]
+)
+def test_a_step_target_is_judged_by_its_whole_interval(low, high, verdict):
+    added = {"value": 0.0085, "low": low / 100, "high": high / 100}
+    step = {"device": "H100", "rounds": 40, "unwatched_ms": 50.0}
+    lines = rendered([], step | {"overhead": {"gradients": added, "activations": added}})
+    assert "GPT-2's training step on H100: 50.0 ms unwatched, in 40 paired rounds." in lines
+    assert f"GPT-2, gradients: 1% {verdict} adds 0.85% ({low:.2f}% to {high:.2f}%)" in lines
+    assert lines[-1].startswith("GPT-2, activations: 5% met")
+    assert [target["verdict"] for target in report.step_targets(None)] == ["not measured"] * 2
 
 
 def test_workloads_outgrow_l2_and_keep_their_tensors_aligned():
@@ -122,15 +136,17 @@ def test_a_race_rotates_buffers_and_times_only_right_answers():
     assert used[-4:] == [id(workload.copies[i]) for i in (1, 2, 0, 1)]
 
 
-@pytest.mark.parametrize("dtype", reference.SOURCES[:3])
-@pytest.mark.parametrize("kind", reference.KINDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_array_baseline_computes_the_same_statistics(dtype, kind):
-    x = reference.sample(np.random.default_rng(0), kind, 20_000, dtype)
+    x = sample_of(kind, dtype, 20_000)
+    dtype = x.dtype
     records = np.full((1, record.WIDTH), -1)
     with np.errstate(all="ignore"):
         fill_record(np, x.view(f"u{x.itemsize}"), dtype, formats.limits("float16"), records[0])
     stats = stats_from_records(records, [formats.DTYPES.index(dtype)], "float16", 1.0)[0]
-    reference.assert_matches(stats, x)
+    assert stats == probe.scan(x)
+    assert stats.norm == pytest.approx(probe.scan(x).norm, rel=1e-4)
 
 
 def test_a_stage_reports_how_it_ended(tmp_path):
@@ -145,9 +161,9 @@ def test_a_stage_reports_how_it_ended(tmp_path):
     assert runner.run("endless", [endless], 0).outcome == "timed out"
 
 
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 def test_the_rivals_build_and_plan_as_probe_does(tmp_path):
-    nvcc = require(shutil.which("nvcc"), "nvcc is not installed")
-    run(*rivals_command(nvcc, "sm_90", tmp_path / "rivals.so"))
+    subprocess.run(rivals_command("nvcc", "sm_90", tmp_path / "rivals.so"), cwd=ROOT, check=True)
     library = Library(str(tmp_path / "rivals.so"))
     assert library.launches(SIZES["resnet50"], "float32") == 1
     assert library.launches([1] * 500, "float16") == 3
