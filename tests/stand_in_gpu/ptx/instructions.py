@@ -83,7 +83,7 @@ class Instruction:
         return [self.get(operand) for operand in self.operands[1:]]
 
     def pointer(self, operand: str) -> str:
-        address = " + ".join(map(bits_of, operand.strip("[] ").split("+")))
+        address = " + ".join(map(bits_of, re.findall(r"[^][+\s]+", operand)))
         return f"auto* at = ({_TYPES[self.type]}*)({address});"
 
     def _flushed(self, value: str, kind: str) -> str:
