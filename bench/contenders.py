@@ -13,12 +13,12 @@ from pathlib import Path
 
 import keras
 import tensorflow as tf
-from probe._tf.tensors import dense_values
 
 import probe
 from bench.models import Workload
 from probe._core.formats import limits
 from probe._overhead.upkeep import Upkeep
+from probe._scan.tensors import dense_values
 from probe._tf.routes import plain
 
 BASE, CONTROL = "nothing", "nothing again"

@@ -1,0 +1,36 @@
+"""Figures made of norms. Each has an entry for every step, and is NaN where it is not known."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from probe._analysis.reading import usable_scale
+from probe._core.roles import Role, role_of
+from probe._core.stats import History
+from probe._storage.run_data import RunData
+
+
+class GradientNorm:
+    """The L2 norm of all of a step's gradients, unscaled, gathered one tensor at a time."""
+
+    def __init__(self, run: RunData) -> None:
+        self._run = run
+        self._scaled = np.zeros(len(run.steps))
+        self._is_known = np.zeros(len(run.steps), bool)
+
+    def add(self, name: str, history: History) -> None:
+        if role_of(name) is Role.GRADIENT:
+            self._scaled = np.hypot(self._scaled, history.norm)
+            self._is_known |= history.present
+
+    @property
+    def values(self) -> np.ndarray:
+        """NaN where a gradient held inf or NaN: the rest of it has no meaningful norm."""
+        is_sound = self._is_known & ~self._run.nonfinite_gradient
+        return np.where(is_sound, self._scaled / usable_scale(self._run), np.nan)
+
+
+def update_ratio(update: History, weight: History) -> np.ndarray:
+    """The norm of a variable's change, over that of the variable."""
+    is_known = update.present & weight.present & (weight.norm > 0)
+    return np.divide(update.norm, weight.norm, out=np.full(len(is_known), np.nan), where=is_known)
