@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -22,6 +23,9 @@ from probe._run import Run
 from probe._tf.instrument import Instrument
 from probe._tf.private import keras_parts
 
+# A model's Callbacks take turns with one instrument, since a trace serves only its own.
+_instruments: weakref.WeakSet[Instrument] = weakref.WeakSet()
+
 
 class FitWatch:
     """`fit`, in its methods, is any object that the callbacks of one fit share."""
@@ -30,10 +34,11 @@ class FitWatch:
         self.expects_step = False
         self._model, self._fit = model, fit
         traced = getattr(model.train_function, "instruments", [])
-        free = (i for i in traced if i not in self._taken(fit))
+        free = (i for i in [*traced, *_instruments] if i not in self._taken(fit))
         self._instrument: Instrument = next(
-            (i for i in free if i.activations == options.activations), None
+            (i for i in free if i.model is model and i.activations == options.activations), None
         ) or Instrument(model, options.activations, follows_optimizers=True)
+        _instruments.add(self._instrument)
         self.session = Session(options, self._instrument)
         self.session.pipeline.raises = False  # a fit has a gentler way to stop
         self._catcher = Catcher(self.session) if explains else None

@@ -18,6 +18,7 @@ from probe._core.timing import Estimate, estimate, interleave, timed
 from probe._overhead.upkeep import Upkeep
 from probe._overhead.variants import WATCHED, Variants
 from probe._recording.options import Activations, check_options
+from probe._tf.private import keras_parts
 
 _WARM_UP_STEPS, _MIN_ROUNDS = 3, 10
 
@@ -55,6 +56,7 @@ def overhead(
     """
     if not callable(step) or hasattr(step, "train_step"):
         raise TypeError("step must be a function; for a compiled model, pass model.train_on_batch")
+    keras_parts.require_tensorflow_backend(getattr(step, "__self__", step))
     seconds, options = checked_scale(seconds, "seconds"), check_options(activations=activations)
     with (
         tempfile.TemporaryDirectory() as logdir,

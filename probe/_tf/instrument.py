@@ -18,7 +18,7 @@ from probe._tf.layers import LayerTaps
 from probe._tf.optimizers import OptimizerWatch
 from probe._tf.passes import Passes
 from probe._tf.patching import Interceptor, Patches
-from probe._tf.private import graphs, keras_parts
+from probe._tf.private import graphs, keras_parts, saving
 from probe._tf.private.loss_scales import loss_scale_of
 from probe._tf.recorder import Recorder
 from probe._tf.scalings import SCALING_METHODS, Scalings
@@ -78,7 +78,7 @@ class Instrument:
         applies: Callable[[], bool] = lambda: True,
     ) -> None:
         """Stand in front of what a step calls, for the calls during which `applies` is true."""
-        found = self._passes.interceptors()
+        found = self._passes.interceptors() + saving.interceptors()
         for package in packages:
             scalers = keras_parts.optimizer_methods(package, *SCALING_METHODS)
             found += [(cls, name, self.scalings.scale_loss) for cls, name in scalers]

@@ -44,6 +44,7 @@ def capture(
     if not tf.executing_eagerly():
         raise RuntimeError("A step cannot be explained inside a tf.function; call this outside it.")
     if keras_parts.is_keras_model(step):
+        keras_parts.require_tensorflow_backend(step)
         trace = _capture_model(step, batch, training, inline)
     elif saved := functions.serving_function(step):
         trace = _capture_function(saved, tf.nest.map_structure(_as_fit_would, list(batch)), inline)
