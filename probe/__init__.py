@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from probe._attach.callback import Callback
     from probe._attach.watcher import Probe
     from probe._explain import explain, explain_speed
+    from probe._explain.plan.planner import plan
+    from probe._explain.plan.result import Plan
     from probe._overhead.measure import overhead
 
 __version__ = "0.1.0"
@@ -32,6 +34,7 @@ __all__ = [
     "Findings",
     "History",
     "NumericsError",
+    "Plan",
     "Probe",
     "Run",
     "ScaleAdvice",
@@ -41,16 +44,19 @@ __all__ = [
     "explain_speed",
     "load",
     "overhead",
+    "plan",
     "runs",
     "scan",
 ]
 
 _LAZY = {
     "Callback": "_attach.callback",
+    "Plan": "_explain.plan.result",
     "Probe": "_attach.watcher",
     "explain": "_explain",
     "explain_speed": "_explain",
     "overhead": "_overhead.measure",
+    "plan": "_explain.plan.planner",
 }
 
 

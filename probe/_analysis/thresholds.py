@@ -71,6 +71,15 @@ HEADROOM_BITS, UNTAPPED_BITS = 3, 1
 FLUSHED_HEADROOM_BITS = 12
 """What has been flushed could have added up to far more than what is left."""
 
+# Plans
+
+PLAN_LOSS_ERROR = 0.01
+"""A planned model's loss is this near to float32's."""
+PLAN_LAYER_ERROR = 0.1
+"""For one layer's gradient. A few ReLUs that rounding flips move a small layer's by less."""
+PLAN_HEADROOM = 4
+"""Other batches may give values this many times larger: inputs twice as large, once squared."""
+
 # Replays
 
 HARMFUL, NOTICEABLE = 0.25, 0.05

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import probe
 from probe._core.text import printable
 
-_COMMANDS = ("demo", "run", "report", "compare", "doctor")
+_COMMANDS = ("demo", "run", "report", "compare", "plan", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

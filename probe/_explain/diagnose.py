@@ -68,7 +68,7 @@ def _explain(
     at_step: int,
 ) -> Findings:
     # Overflow is the subject here, not an accident.
-    with Progress("probe.explain", show) as progress, np.errstate(all="ignore"), _true_float32():
+    with Progress("probe.explain", show) as progress, np.errstate(all="ignore"), true_float32():
         progress.stage("tracing the step")
         trace = capture(step, batch, training=training)
         check_traced(trace)
@@ -81,7 +81,7 @@ def _explain(
 
 
 @contextlib.contextmanager
-def _true_float32() -> Iterator[None]:
+def true_float32() -> Iterator[None]:
     """By default a GPU multiplies float32 as TF32, which has only float16's mantissa."""
     was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)

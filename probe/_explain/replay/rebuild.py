@@ -53,6 +53,8 @@ def rebuild(
         return tf.graph_util.import_graph_def(definition, mapping, names, name="step") or []
 
     functions.register_functions(definition.library, run)
+    # Calling it untraced would count toward TensorFlow's warning about retracing.
+    run.get_concrete_function(*inputs.values())
     return lambda: run(*inputs.values())
 
 

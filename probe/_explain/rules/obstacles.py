@@ -28,7 +28,7 @@ def check_traced(trace: Trace) -> None:
     has_begun = any(op.type != "Placeholder" for op in trace.notes.origins)
     error = trace.error
     if isinstance(error, TypeError) and not has_begun and _WRONG_ARGUMENTS.search(str(error)):
-        raise TypeError(f"The step cannot be called with this batch: {_summary(error)}") from error
+        raise TypeError(f"The step cannot be called with this batch: {summary(error)}") from error
 
 
 def obstacles(exam: Examination) -> list[Finding]:
@@ -53,7 +53,7 @@ def obstacles(exam: Examination) -> list[Finding]:
 
 
 def untraceable(error: Exception, consequence: str) -> Finding:
-    message = f"The step cannot be traced to its end. {_summary(error)} {consequence}"
+    message = f"The step cannot be traced to its end. {summary(error)} {consequence}"
     fix = (
         "make the step run on this batch under tf.function. Move .numpy(), float() and other "
         "Python on tensor values out of it, and return the tensors instead."
@@ -64,7 +64,7 @@ def untraceable(error: Exception, consequence: str) -> Finding:
 def replay_failure(error: Exception) -> Finding:
     """The replay itself raised. Unless memory ran out, that is a bug of probe's."""
     if isinstance(error, MemoryError | tf.errors.ResourceExhaustedError):
-        message = f"There is not enough memory to replay the step. {_summary(error)}"
+        message = f"There is not enough memory to replay the step. {summary(error)}"
         return diagnosis("warning", "not-replayed", Cause(), message, "use a smaller batch.")
     if os.environ.get("PROBE_RAISE"):
         raise error
@@ -73,7 +73,7 @@ def replay_failure(error: Exception) -> Finding:
     cause = Cause(line=f"{frame.name} at {os.path.basename(frame.filename)}:{frame.lineno}")
     message = (
         f"The step was not checked, because of a fault in probe and not in the step. "
-        f"{_summary(error)} This is TensorFlow {tf.__version__}."
+        f"{summary(error)} This is TensorFlow {tf.__version__}."
     )
     return diagnosis("warning", "probe-fault", cause, message, "report the logged traceback.")
 
@@ -88,7 +88,7 @@ def _what_was_checked(step: Step, native: Result) -> str:
     return f"Checked: {', '.join(checked)}." if checked else "Nothing could be checked."
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     # AutoGraph puts the user's traceback before the cause, and Keras the layers around it.
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     text = re.split(r"^\s*\w+(?:Error|Exception): ", text, flags=re.MULTILINE)[-1]

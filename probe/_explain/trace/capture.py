@@ -47,7 +47,7 @@ def capture(
         keras_parts.require_tensorflow_backend(step)
         trace = _capture_model(step, batch, training, inline)
     elif saved := functions.serving_function(step):
-        trace = _capture_function(saved, tf.nest.map_structure(_as_fit_would, list(batch)), inline)
+        trace = _capture_function(saved, tf.nest.map_structure(as_fit_would, list(batch)), inline)
         trace.is_inference = True
     else:
         trace = _capture_function(step, batch, inline)
@@ -96,7 +96,7 @@ def _capture_model(model: Any, batch: Sequence[Any], training: bool | None, inli
         raise TypeError(
             f"A model takes one batch, as x, y and optionally sample_weight; got {len(batch)} items"
         )
-    data = tf.nest.map_structure(_as_fit_would, list(batch))
+    data = tf.nest.map_structure(as_fit_would, list(batch))
     is_compiled = getattr(model, "optimizer", None) is not None
     has_targets = len(batch) > 1 and batch[1] is not None
     if not is_compiled and (training or has_targets):
@@ -136,7 +136,7 @@ def _evaluate(model: Any, data: Any) -> Any:
     return model.compute_loss(x, y, _predict(model, (x,)), *weights)
 
 
-def _as_fit_would(leaf: Any) -> Any:
+def as_fit_would(leaf: Any) -> Any:
     if isinstance(leaf, tf.data.Dataset):
         raise TypeError("Pass one batch, not a dataset: explain(model, *next(iter(dataset)))")
     if not tf.is_tensor(leaf) and hasattr(leaf, "__array__"):

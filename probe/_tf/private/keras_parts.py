@@ -140,6 +140,12 @@ def is_keras_model(candidate: Any) -> bool:
     return any(isinstance(candidate, keras.Model) for keras in loaded_packages())
 
 
+def require_keras_layer(model: Any) -> None:
+    require_tensorflow_backend(model)
+    if not any(isinstance(model, keras.layers.Layer) for keras in loaded_packages()):
+        raise TypeError(f"model must be a Keras model, not {type(model).__name__}")
+
+
 def forget_symbolic_losses(layer: Any) -> None:
     """Drop what `add_loss` kept during the trace, which would break `layer.losses` afterwards."""
     if hasattr(layer, "_loss_ids"):

@@ -1,0 +1,101 @@
+"""The plan that a user holds."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from probe._core.paths import local_path
+from probe._core.text import counted, printable
+from probe._core.warn import warn
+from probe._explain.plan.contents import Contents, from_json, to_json
+from probe._explain.plan.layout import install
+from probe._explain.plan.text import describe
+from probe._explain.plan.tree import Description, Tree
+from probe._findings.finding import Findings
+from probe._tf.private import keras_parts, policies
+
+
+class Plan:
+    """Which layers of a model to keep in float32 under a mixed policy. `probe.plan` makes one."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+
+    @property
+    def safe(self) -> bool:
+        """True if the policy works as it is."""
+        return self._contents.is_safe
+
+    @property
+    def verified(self) -> bool:
+        """True if the planned model was run, and agreed with float32."""
+        return self._contents.after is not None
+
+    @property
+    def loss_scale(self) -> float | None:
+        """The scale at which it was verified; None if no loss was."""
+        return self._contents.loss_scale
+
+    @property
+    def findings(self) -> Findings:
+        """What is wrong, where no plan can help."""
+        return self._contents.findings
+
+    def apply(self, model: Any) -> None:
+        """Give the policy and the plan to this model, or another of the same structure, in place.
+
+        Under mixed_float16, the optimizer that it is compiled with gets a loss scaler.
+        """
+        contents = self._contents
+        keras_parts.require_keras_layer(model)
+        if not self.verified:
+            raise ValueError(f"There is no plan to apply, since {contents.obstacle}.")
+        tree = Tree(model)
+        if difference := _difference(contents.layers, tree):
+            raise ValueError(printable(f"This plan is for another model: {difference}."))
+        install(tree, contents.layout).pop_all()
+        has_float16 = any(setting.dtype == "float16" for setting in contents.layout)
+        if has_float16 and keras_parts.is_keras_model(model):
+            self._add_loss_scaling(model)
+
+    def _add_loss_scaling(self, model: Any) -> None:
+        if model.compute_dtype != "float16":
+            policies.scale_loss_when_compiled(model)
+        if keras_parts.has_stock_train_step(model):
+            options = {"initial_scale": self.loss_scale} if self.loss_scale else {}
+            policies.add_loss_scaler(model, **options)
+        elif policies.lacks_loss_scaler(model):
+            warn(
+                "the model was compiled with no loss scaler, which float16 needs. Compile it "
+                "again, and see that its train_step scales the loss."
+            )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON."""
+        local_path(path, "path").write_text(to_json(self._contents) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        """Read what `save` wrote."""
+        return cls(from_json(local_path(path, "path").read_bytes(), os.fspath(path)))
+
+    def __str__(self) -> str:
+        return describe(self._contents)
+
+    __repr__ = __str__
+
+
+def _difference(planned: tuple[Description, ...], tree: Tree) -> str:
+    """Names are not compared: Keras numbers them anew for each model in a process."""
+    advice = "" if tree.layers[0].built else ". Call the model once first, to build it"
+    for expected, found, layer in zip(planned, tree.descriptions, tree.layers, strict=False):
+        if found.kind != expected.kind:
+            return f"{found.path} is a {found.kind}, and the plan has a {expected.kind}{advice}"
+        if found.shapes != expected.shapes and layer.built:
+            shapes = f"{list(found.shapes)}, and the plan has {list(expected.shapes)}"
+            return f"{found.path} has weights of shapes {shapes}"
+    if len(planned) != len(tree.layers):
+        count = counted(len(tree.layers), "layer")
+        return f"this one has {count}, and the plan has {len(planned):,}{advice}"
+    return ""

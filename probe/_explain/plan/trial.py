@@ -1,0 +1,107 @@
+"""Tracing the model in one layout, and running it on copies of its variables."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from probe._core.progress import Progress
+from probe._explain.plan.calls import Calls
+from probe._explain.plan.layout import Layout, install
+from probe._explain.plan.task import Task
+from probe._explain.plan.tree import Tree
+from probe._explain.replay import measures
+from probe._explain.replay.measures import Measures
+from probe._explain.replay.rebuild import NotRebuildableError, rebuild
+from probe._explain.replay.replayer import Missing, Replayer, Result
+from probe._explain.trace.capture import capture
+from probe._explain.trace.program import Node, Value
+from probe._explain.trace.step import Step, Variable
+from probe._tf.private.draws import repeatable_draws
+from probe._tf.private.functions import python_body
+from probe._tf.private.graphs import unconverted
+
+
+class RunError(Exception):
+    """The traced model raised when it was run."""
+
+
+class Trial:
+    """If the model raised while it was traced, `error` is that, and nothing can be run."""
+
+    def __init__(self, task: Task, tree: Tree, layout: Layout, progress: Progress) -> None:
+        self.layout, self.calls = layout, Calls(tree)
+        self._tree, self._progress = tree, progress
+
+        @unconverted
+        def step(*arguments: Any) -> Any:
+            with self.calls.noting(), repeatable_draws():
+                return python_body(task.step)(*arguments)
+
+        with install(tree, layout):
+            trace = capture(step, [tf.constant(1.0), *task.batch])
+            self.error = trace.error
+            if not self.error:
+                self.step = Step(trace)
+
+    @cached_property
+    def scale(self) -> Value:
+        return self.step.program.main.parameters[0]
+
+    @cached_property
+    def _replayer(self) -> Replayer:
+        return Replayer(self.step, self._progress)
+
+    def replayer(self, scale: float, starts: dict[Variable, Any] | None = None) -> Replayer:
+        return self._replayer.changed(starts, {self.scale: tf.constant(scale, tf.float32)})
+
+    def owner(self, node: Node) -> int:
+        """The layer whose dtype decides this op's."""
+        number = self.calls.owner(node.origin.layers)
+        if node.type == "Cast" and self._tree.is_graph(number):
+            # Such a model narrows a tensor only on behalf of the layer that takes it.
+            users = [value.node for value in node.outputs[0].children]
+            return self.owner(users[0]) if users and not node.origin.backward else number
+        return number
+
+    def run(self, purpose: str, scale: float) -> Measures:
+        """As TensorFlow runs it: one graph, with this device's own kernels."""
+        self._progress.stage(purpose)
+        step = self.step
+        fetch = [*step.losses, *(value for g in step.gradients for value in g.parts)]
+        try:
+            tensors = rebuild(self.replayer(scale), fetch=fetch)()
+        except NotRebuildableError:  # as with a py_function: the same kernels, one at a time
+            return self.replay(purpose, scale, step.halves)
+        except tf.errors.ResourceExhaustedError:
+            raise
+        except tf.errors.OpError as error:
+            lines = re.sub(r"\{\{.*?\}\} *|\[\[.*", "", error.message, flags=re.DOTALL).strip()
+            raise RunError(lines.rpartition("\n\n")[2].partition("\n")[0]) from error
+        return self._measured(Result(dict(zip(fetch, tensors, strict=True))), scale)
+
+    def replay(
+        self,
+        purpose: str,
+        scale: float = 1.0,
+        native: Collection[Node] = (),
+        starts: dict[Variable, Any] | None = None,
+    ) -> Measures:
+        """Op by op, with all but the `native` ops in float32."""
+        result = self.replayer(scale, starts).run(purpose, native, until="gradients")
+        for value in result.values.values():
+            if isinstance(value, Missing):
+                raise RunError(f"{value.node.type} cannot be run: {value.reason}")
+        return self._measured(result, scale)
+
+    def _measured(self, result: Result, scale: float) -> Measures:
+        found = measures.measure(self.step, result)
+        for name, arrays in found.items():
+            if name.kind == "gradient" and scale != 1:
+                arrays[:] = [array / np.float32(scale) for array in arrays]
+        return found
