@@ -1,7 +1,7 @@
 // The scan kernel's argument: a list of tensors cut into tiles. Shared by the host and the device.
 #pragma once
 
-#include "core/step_row.h"
+#include "core/peaks.h"
 
 namespace probe::cuda {
 
@@ -39,7 +39,7 @@ struct RingState {
   uint32_t finished_blocks;
 };
 
-// As ring::Call says, for one batch. With no `ring`, the records go to the batch's `records`.
+// As ring::Call says, for one batch. With no `ring`, the records go to its `records`, if any.
 struct Append {
   RingState* ring;
   const double* padding;
@@ -54,6 +54,8 @@ struct Batch {
   const int64_t* enabled;
   int64_t* records;
   Append append;
+  double* peaks;  // if wanted, the tensors are read even where the ring skips them
+  bool follows;   // another batch, whose peaks it keeps
   int tensor_count;
   uint32_t tile_count;
   TiledTensor tensors[kMaxTensorsPerBatch + 1];  // the entry after the last marks the end

@@ -8,6 +8,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     probe_scan(const __grid_constant__ Batch batch) {
   __shared__ BlockState<LaneCounters> state;
   ScanBlock(batch, state);
+  WritePeak(batch, state);
   AppendBlock(batch, state);
 }
 

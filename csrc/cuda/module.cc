@@ -39,7 +39,7 @@ Module Load() {
   PROBE_CU(cuDeviceGetAttribute, &multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
            device);
   PROBE_CU(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks_on_each, module.scan, kThreads, 0);
-  module.resident_blocks = multiprocessors * std::max(blocks_on_each, 1);
+  module.resident_blocks = std::min(multiprocessors * std::max(blocks_on_each, 1), kPeakSlots);
   return module;
 }
 

@@ -18,10 +18,11 @@ int64_t BytesOf(const Input& input, size_t index) {
 }  // namespace
 
 std::vector<Batch> PlanBatches(const std::vector<Input>& inputs, const Limits& limits,
-                               const int64_t* enabled, int64_t* records) {
+                               const int64_t* enabled, int64_t* records, double* peaks) {
   std::vector<Batch> batches;
-  for (size_t next = 0; next < inputs.size();) {
-    Batch batch{limits, enabled, records ? records + next * kRecordWidth : nullptr, {}, 0, 0, {}};
+  for (size_t next = 0; next < inputs.size() || batches.empty();) {
+    int64_t* own = records ? records + next * kRecordWidth : nullptr;
+    Batch batch{limits, enabled, own, {}, peaks, next > 0, 0, 0, {}};
     for (; next < inputs.size() && batch.tensor_count < kMaxTensorsPerBatch; ++next) {
       const Input& input = inputs[next];
       const int64_t bytes = BytesOf(input, next);

@@ -10,6 +10,6 @@ namespace probe::cuda {
 // One batch for each launch.
 // Throws std::length_error for a size that no GPU could hold.
 std::vector<Batch> PlanBatches(const std::vector<Input>& inputs, const Limits& limits,
-                               const int64_t* enabled, int64_t* records);
+                               const int64_t* enabled, int64_t* records, double* peaks = nullptr);
 
 }  // namespace probe::cuda

@@ -52,10 +52,10 @@ class GpuRing : public ring::Ring {
     if (pinned_) InContext([&] { Upload(steps() + run % kRunSlots, &step, sizeof(step)); });
   }
 
-  void Append(const ring::Call& call, const ring::Executor& executor) override {
+  bool Append(const ring::Call& call, const ring::Executor& executor) override {
     if (!executor.is_gpu) throw std::runtime_error("a step that began on a GPU moved to the CPU");
-    std::vector<Batch> batches = PlanBatches(call.tensors, {}, call.enabled, nullptr);
-    if (batches.empty()) batches.emplace_back();
+    std::vector<Batch> batches =
+        PlanBatches(call.tensors, kNoLimits, call.enabled, nullptr, call.peaks);
     const auto stream = static_cast<CUstream>(executor.stream);
     CUcontext context;
     PROBE_CU(cuStreamGetCtx, stream, &context);
@@ -80,6 +80,7 @@ class GpuRing : public ring::Ring {
         done += batch.tensor_count;
       }
     });
+    return true;
   }
 
   int64_t Unread() override {

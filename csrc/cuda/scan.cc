@@ -32,6 +32,18 @@ std::string Scan(const std::vector<Input>& inputs, const Limits& limits, const i
   return error.what();
 }
 
+void FindPeaks(const std::vector<Input>& inputs, double* peaks, void* stream_handle) {
+  const auto stream = static_cast<CUstream>(stream_handle);
+  CUcontext context;
+  PROBE_CU(cuStreamGetCtx, stream, &context);
+  const ContextScope scope(context);
+  const Module module = ModuleIn(context);
+  for (const Batch& batch : PlanBatches(inputs, kNoLimits, nullptr, nullptr, peaks)) {
+    const unsigned blocks = std::clamp(batch.tile_count, 1u, module.resident_blocks);
+    Launch(module.scan, blocks, kThreads, stream, batch);
+  }
+}
+
 void LaunchNothing(void* stream_handle) try {
   const auto stream = static_cast<CUstream>(stream_handle);
   CUcontext context;

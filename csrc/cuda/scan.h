@@ -18,4 +18,7 @@ std::string Scan(const std::vector<Input>& inputs, const Limits& limits, const i
 // Queues a kernel that does nothing, if it can.
 void LaunchNothing(void* stream);
 
+// As core/peaks.h says, with no records. Throws if the driver refuses.
+void FindPeaks(const std::vector<Input>& inputs, double* peaks, void* stream);
+
 }  // namespace probe::cuda

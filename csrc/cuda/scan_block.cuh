@@ -13,6 +13,7 @@ constexpr uint32_t kMaxTilesPerFlush = 32;
 static_assert(uint64_t{kMaxTilesPerFlush} * kTileBytes / 4 / kThreads + 1 <= 0xffff);
 static_assert(uint64_t{kMaxTilesPerFlush} * kTileBytes <= 0xffffffff, "32-bit counts and offsets");
 static_assert(kRows <= kThreads && kRecordWidth <= kThreads, "a thread for each row and field");
+static_assert(kPeakSlots == kThreads, "and for each slot");
 
 template <class Counters>
 struct BlockState {
@@ -20,9 +21,10 @@ struct BlockState {
   uint32_t totals[kMinKey];
   unsigned long long keys[kSquares - kMinKey];
   double squares[kRecordWidth - kSquares];
+  unsigned long long peak;  // of all that the block has read, as a float64's magnitude
   // What the launch is to do. One thread finds that out, so that all agree though a ring closes.
   Limits limits;
-  int64_t* records;
+  int64_t* records;  // null if only the peak is wanted
   bool scans, is_ring_open;
   // For append_block.cuh.
   bool is_last;
@@ -163,24 +165,28 @@ __device__ __forceinline__ void FoldRows(BlockState<Counters>& state) {
   if (row == kSubnormalRow) atomicAdd(&state.totals[kSubnormal], sum);
 }
 
-// Merges the totals of `size` values into `record`, and leaves them at zero.
-template <class Counters>
-__device__ __forceinline__ void Publish(BlockState<Counters>& state, uint32_t size,
-                                        int64_t* record) {
+// Merges the totals of `size` values into record `index` and the peak, and leaves them at zero.
+template <class F, class Counters>
+__device__ __forceinline__ void Publish(BlockState<Counters>& state, uint32_t size, int index) {
+  using Word = unsigned long long;
   const int field = threadIdx.x;
-  auto* fields = reinterpret_cast<unsigned long long*>(record);
+  Word* const records = reinterpret_cast<Word*>(state.records);
+  const int at = index * kRecordWidth + field;
   if (field < kMinKey) {
     const uint32_t total = state.totals[field] + (field == kSize || field == kZeros ? size : 0);
     state.totals[field] = 0;
-    if (total) atomicAdd(&fields[field], static_cast<unsigned long long>(total));
+    if (total && records) atomicAdd(records + at, Word{total});
+    if (total && (field == kNans || field == kInfs))
+      atomicMax(&state.peak, Word{Float64::kInfinity});
   } else if (field < kSquares) {
-    const unsigned long long key = state.keys[field - kMinKey];
+    const Word key = state.keys[field - kMinKey];
     state.keys[field - kMinKey] = 0;
-    if (key) atomicMax(&fields[field], key);
+    if (key && records) atomicMax(records + at, key);
+    if (field == kMaxKey) atomicMax(&state.peak, Word{Widened<F>(key)});
   } else if (field < kRecordWidth) {
     const double squares = state.squares[field - kSquares];
     state.squares[field - kSquares] = 0;
-    if (squares != 0) atomicAdd(reinterpret_cast<double*>(&fields[field]), squares);
+    if (squares != 0 && records) atomicAdd(reinterpret_cast<double*>(records + at), squares);
   }
 }
 
@@ -206,7 +212,7 @@ __device__ __forceinline__ void ScanSegment(const char* data, uint32_t bytes, in
     DepositSum(squares.Total(), state.squares[0]);
   }
   __syncthreads();  // the totals are whole, and the counters are clear
-  Publish(state, bytes / sizeof(typename F::Bits), state.records + index * kRecordWidth);
+  Publish<F>(state, bytes / sizeof(typename F::Bits), index);
 }
 
 // The last tensor that starts at or before `tile`.
@@ -227,8 +233,9 @@ __device__ __forceinline__ void ReadOrders(const Batch& batch, BlockState<Counte
   const bool is_due = every == 1 || (every && (run == kNoRun || ring->steps[run] % every == 0));
   state.is_ring_open = ring && every;
   state.scans = is_due && !(batch.enabled && *batch.enabled == 0);
-  state.records = ring ? ring->scratch : batch.records;
-  state.limits = ring ? ring->limits : batch.limits;
+  state.records = ring && state.scans ? ring->scratch : batch.records;
+  state.limits = ring && state.scans ? ring->limits : batch.limits;
+  state.peak = 0;
   state.loss = 0;
 }
 
@@ -242,7 +249,7 @@ __device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counter
   if (threadIdx.x < kSquares - kMinKey) state.keys[threadIdx.x] = 0;
   if (threadIdx.x < kRecordWidth - kSquares) state.squares[threadIdx.x] = 0;
   __syncthreads();  // the state is clear
-  if (!state.scans) return;
+  if (!state.scans && !batch.peaks) return;
 
   uint32_t tile = uint64_t{batch.tile_count} * blockIdx.x / gridDim.x;
   const uint32_t block_end = uint64_t{batch.tile_count} * (blockIdx.x + 1) / gridDim.x;
@@ -271,6 +278,17 @@ __device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counter
         break;
     }
   }
+}
+
+// For the whole block, once ScanBlock is done.
+template <class Counters>
+__device__ __forceinline__ void WritePeak(const Batch& batch, BlockState<Counters>& state) {
+  if (!batch.peaks) return;
+  __syncthreads();  // the last totals are published
+  auto* slots = reinterpret_cast<unsigned long long*>(batch.peaks);
+  const unsigned slot = threadIdx.x;
+  if (slot == blockIdx.x && !(batch.follows && slots[slot] > state.peak)) slots[slot] = state.peak;
+  if (slot >= gridDim.x && blockIdx.x == 0 && !batch.follows) slots[slot] = 0;
 }
 
 }  // namespace probe::cuda

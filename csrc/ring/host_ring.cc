@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "ring/peaks.h"
+
 namespace probe::ring {
 namespace {
 
@@ -27,10 +29,10 @@ class HostRing : public Ring {
     steps_[run % kRunSlots] = step;
   }
 
-  void Append(const Call& call, const Executor& executor) override {
+  bool Append(const Call& call, const Executor& executor) override {
     if (executor.is_gpu) throw std::runtime_error("a step that began on the CPU moved to a GPU");
     std::unique_lock lock(mutex_);
-    if (!every_) return;
+    if (!every_) return false;
     const bool is_due = call.run == kNoRun || steps_[call.run % kRunSlots] % every_ == 0;
     const size_t count = is_due && (!call.enabled || *call.enabled) ? call.tensors.size() : 0;
     const Limits limits = limits_;
@@ -38,6 +40,7 @@ class HostRing : public Ring {
 
     const std::unique_ptr<int64_t[]> records(new int64_t[count * kRecordWidth]);
     if (count) cpu::Scan(call.tensors, limits, records.get(), executor.pool);
+    if (count && call.peaks) WritePeaks(call.tensors, records.get(), call.peaks);
     for (size_t i = 0; call.padding && i < count; ++i) {
       for (int field : {kSize, kZeros}) records[i * kRecordWidth + field] -= call.padding[i];
     }
@@ -48,7 +51,7 @@ class HostRing : public Ring {
     }
 
     lock.lock();
-    if (!every_) return;
+    if (!every_) return count > 0;
     if (static_cast<int64_t>(unread_.tags.size()) >= capacity_) unread_ = {{}, {}, true};
     if (unread_.rows.empty()) unread_.rows.reserve(last_taken_);
     Add(records.get(), count, call.first_tag);
@@ -56,6 +59,7 @@ class HostRing : public Ring {
       end[kStep] = steps_[call.run % kRunSlots]++;
       Add(end, 1, call.first_tag + call.tensors.size());
     }
+    return count > 0;
   }
 
   int64_t Unread() override {

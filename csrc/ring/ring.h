@@ -22,6 +22,7 @@ struct Call {
   Input loss = {}, loss_scale = {};
   const int64_t* enabled = nullptr;  // the tensors are skipped if this holds 0
   const double* padding = nullptr;   // for each tensor, how many of its zeros not to count
+  double* peaks = nullptr;           // see core/peaks.h
 };
 
 // What a call runs on: a stream if `is_gpu`, and otherwise a pool.
@@ -44,7 +45,8 @@ class Ring {
   // Holds at least `capacity` rows. Only one step in `every` is scanned.
   virtual void Open(const Limits& limits, int64_t every, int64_t capacity) = 0;
   virtual void SetStep(int run, int64_t step) = 0;
-  virtual void Append(const Call& call, const Executor& executor) = 0;
+  // Gives whether it has seen to the call's `peaks`.
+  virtual bool Append(const Call& call, const Executor& executor) = 0;
   // These two see only the calls that have finished. Neither waits for the device.
   virtual int64_t Unread() = 0;
   virtual Rows Take() = 0;

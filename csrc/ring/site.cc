@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <unordered_map>
 
+#include "ring/peaks.h"
+
 #ifdef PROBE_WITH_CUDA
 #include "cuda/scan.h"
 #endif
@@ -84,7 +86,8 @@ void Record(int64_t site, std::vector<Input> operands, const double* padding,
             const Executor& executor) {
   if (const Entry entry = Find(site); entry.ring) {
     try {
-      return entry.ring->Append(CallOf(entry.layout, std::move(operands), padding), executor);
+      entry.ring->Append(CallOf(entry.layout, std::move(operands), padding), executor);
+      return;
     } catch (const std::exception& error) {
       entry.ring->Complain(error.what());
     }
@@ -93,6 +96,24 @@ void Record(int64_t site, std::vector<Input> operands, const double* padding,
   // XLA refuses a call that adds nothing to the CUDA graph that it is capturing.
   if (executor.is_gpu) cuda::LaunchNothing(executor.stream);
 #endif
+}
+
+std::string Measure(int64_t site, const std::vector<Input>& operands, const double* padding,
+                    size_t tensors, double* peaks, const Executor& executor) try {
+  if (tensors > operands.size()) return "the op has too few operands";
+  if (const Entry entry = Find(site); entry.ring) {
+    try {
+      Call call = CallOf(entry.layout, operands, padding);
+      call.peaks = peaks;
+      if (entry.ring->Append(call, executor)) return "";
+    } catch (const std::exception& error) {
+      entry.ring->Complain(error.what());
+    }
+  }
+  FindPeaks({operands.begin(), operands.begin() + tensors}, peaks, executor);
+  return "";
+} catch (const std::exception& error) {
+  return error.what();
 }
 
 }  // namespace probe::ring

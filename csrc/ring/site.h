@@ -8,6 +8,8 @@
 
 namespace probe::ring {
 
+constexpr int64_t kNoSite = 0;
+
 struct Layout {
   int first_tag, tensors, run;
   bool ends_step;
@@ -33,5 +35,10 @@ class Site {
 // and the loss scale if it ends a step, or perhaps a float64 `enabled` if it does not.
 void Record(int64_t site, std::vector<Input> operands, const double* padding,
             const Executor& executor);
+
+// The same, and from the same scan the peak of the first `tensors` operands (core/peaks.h), whether
+// or not the site exists and its ring is recording. Gives "", or why there is no peak.
+std::string Measure(int64_t site, const std::vector<Input>& operands, const double* padding,
+                    size_t tensors, double* peaks, const Executor& executor);
 
 }  // namespace probe::ring

@@ -1,7 +1,9 @@
 // The ProbeRecord op: scans tensors into a ring, as its site says (ring/site.h).
 // `turn` is never read. TensorFlow runs the ops, conds and calls that share a variable in order.
+// ProbeMeasure also gives the tensors' peak (core/peaks.h), and ProbePeaks gives only that.
 #define EIGEN_USE_THREADS
 
+#include "core/peaks.h"
 #include "ring/site.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -25,6 +27,27 @@ REGISTER_OP("ProbeRecord")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
+absl::Status PeakSlots(tf::shape_inference::InferenceContext* context) {
+  context->set_output(0, context->Vector(kPeakSlots));
+  return absl::OkStatus();
+}
+
+REGISTER_OP("ProbeMeasure")
+    .Input("turn: resource")
+    .Input("operands: T")
+    .Output("peaks: double")
+    .Attr("T: list({half, bfloat16, float, double})")
+    .Attr("site: int")
+    .Attr("tensors: int")
+    .SetIsStateful()
+    .SetShapeFn(PeakSlots);
+
+REGISTER_OP("ProbePeaks")
+    .Input("operands: T")
+    .Output("peaks: double")
+    .Attr("T: list({half, bfloat16, float, double})")
+    .SetShapeFn(PeakSlots);
+
 DType DTypeOf(const tf::Tensor& tensor) {
   switch (tensor.dtype()) {
     case tf::DT_HALF:
@@ -38,6 +61,17 @@ DType DTypeOf(const tf::Tensor& tensor) {
   }
 }
 
+std::vector<Input> Operands(tf::OpKernelContext* context) {
+  std::vector<Input> operands;
+  operands.reserve(context->num_inputs());
+  for (int i = 0; i < context->num_inputs(); ++i) {
+    const tf::Tensor& tensor = context->input(i);
+    if (tensor.dtype() == tf::DT_RESOURCE) continue;
+    operands.push_back({tensor.data(), tensor.NumElements(), DTypeOf(tensor)});
+  }
+  return operands;
+}
+
 template <ring::Executor (*ExecutorOf)(tf::OpKernelContext*)>
 class RecordOp : public tf::OpKernel {
  public:
@@ -46,17 +80,34 @@ class RecordOp : public tf::OpKernel {
   }
 
   void Compute(tf::OpKernelContext* context) override {
-    std::vector<Input> operands;
-    operands.reserve(context->num_inputs());
-    for (int i = 1; i < context->num_inputs(); ++i) {
-      const tf::Tensor& tensor = context->input(i);
-      operands.push_back({tensor.data(), tensor.NumElements(), DTypeOf(tensor)});
-    }
-    ring::Record(site_, std::move(operands), nullptr, ExecutorOf(context));
+    ring::Record(site_, Operands(context), nullptr, ExecutorOf(context));
   }
 
  private:
   int64_t site_;
+};
+
+template <ring::Executor (*ExecutorOf)(tf::OpKernelContext*)>
+class MeasureOp : public tf::OpKernel {
+ public:
+  explicit MeasureOp(tf::OpKernelConstruction* context)
+      : OpKernel(context), tensors_(context->num_inputs()) {
+    if (!context->HasAttr("site")) return;
+    OP_REQUIRES_OK(context, context->GetAttr("site", &site_));
+    OP_REQUIRES_OK(context, context->GetAttr("tensors", &tensors_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    tf::Tensor* peaks;
+    OP_REQUIRES_OK(context, context->allocate_output(0, {kPeakSlots}, &peaks));
+    const std::string error =
+        ring::Measure(site_, Operands(context), nullptr, tensors_,
+                      static_cast<double*>(peaks->data()), ExecutorOf(context));
+    OP_REQUIRES(context, error.empty(), absl::InternalError("probe: " + error));
+  }
+
+ private:
+  int64_t site_ = ring::kNoSite, tensors_;
 };
 
 ring::Executor OnCpu(tf::OpKernelContext* context) {
@@ -67,6 +118,8 @@ ring::Executor OnCpu(tf::OpKernelContext* context) {
   return {false, nullptr, {workers->num_threads, schedule}};
 }
 REGISTER_KERNEL_BUILDER(Name("ProbeRecord").Device(tf::DEVICE_CPU), RecordOp<OnCpu>);
+REGISTER_KERNEL_BUILDER(Name("ProbeMeasure").Device(tf::DEVICE_CPU), MeasureOp<OnCpu>);
+REGISTER_KERNEL_BUILDER(Name("ProbePeaks").Device(tf::DEVICE_CPU), MeasureOp<OnCpu>);
 
 #ifdef PROBE_WITH_CUDA
 ring::Executor OnGpu(tf::OpKernelContext* context) {
@@ -74,6 +127,9 @@ ring::Executor OnGpu(tf::OpKernelContext* context) {
 }
 REGISTER_KERNEL_BUILDER(Name("ProbeRecord").Device(tf::DEVICE_GPU).HostMemory("turn"),
                         RecordOp<OnGpu>);
+REGISTER_KERNEL_BUILDER(Name("ProbeMeasure").Device(tf::DEVICE_GPU).HostMemory("turn"),
+                        MeasureOp<OnGpu>);
+REGISTER_KERNEL_BUILDER(Name("ProbePeaks").Device(tf::DEVICE_GPU), MeasureOp<OnGpu>);
 #endif
 
 }  // namespace

@@ -4,6 +4,8 @@
 // Operands: a turn, then the site's operands (ring/site.h), then the f64 padding of each tensor if
 // the attribute `padded` is 1. The result must alias the turn. Its value is never used: XLA orders
 // calls only by their data, so each takes the result of the one before.
+// If `measured` is not 0, the result is instead the peaks (core/peaks.h) of that many tensors.
+#include "core/peaks.h"
 #include "ring/site.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -13,7 +15,7 @@ namespace probe {
 namespace {
 
 namespace ffi = xla::ffi;
-using NextTurn = ffi::Result<ffi::AnyBuffer>;
+using Result = ffi::Result<ffi::AnyBuffer>;
 
 std::optional<DType> DTypeOf(const ffi::AnyBuffer& buffer) {
   switch (buffer.element_type()) {
@@ -31,7 +33,7 @@ std::optional<DType> DTypeOf(const ffi::AnyBuffer& buffer) {
 }
 
 ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& arguments, int64_t site,
-                  bool padded) {
+                  bool padded, int64_t measured, Result result) {
   std::vector<Input> operands;
   operands.reserve(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -50,21 +52,29 @@ ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& argu
     padding = static_cast<const double*>(operands.back().data);
     operands.pop_back();
   }
-  ring::Record(site, std::move(operands), padding, executor);
-  return ffi::Error::Success();
+  if (!measured) {
+    ring::Record(site, std::move(operands), padding, executor);
+    return ffi::Error::Success();
+  }
+  if (result->element_type() != ffi::F64 || result->element_count() != kPeakSlots) {
+    return ffi::Error::InvalidArgument("probe: the result does not fit the peaks");
+  }
+  auto* peaks = static_cast<double*>(result->untyped_data());
+  const std::string error = ring::Measure(site, operands, padding, measured, peaks, executor);
+  return error.empty() ? ffi::Error::Success() : ffi::Error::Internal("probe: " + error);
 }
 
 ffi::Error RecordOnHost(ffi::ThreadPool pool, ffi::AnyBuffer, ffi::RemainingArgs arguments,
-                        int64_t site, int64_t padded, NextTurn) {
+                        int64_t site, int64_t padded, int64_t measured, Result result) {
   const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
   const cpu::Pool threads{static_cast<int>(pool.num_threads()), schedule};
-  return Record({false, nullptr, threads}, arguments, site, padded);
+  return Record({false, nullptr, threads}, arguments, site, padded, measured, result);
 }
 
 #ifdef PROBE_WITH_CUDA
 ffi::Error RecordOnCuda(void* stream, ffi::AnyBuffer, ffi::RemainingArgs arguments, int64_t site,
-                        int64_t padded, NextTurn) {
-  return Record({true, stream, {}}, arguments, site, padded);
+                        int64_t padded, int64_t measured, Result result) {
+  return Record({true, stream, {}}, arguments, site, padded, measured, result);
 }
 #endif
 
@@ -76,6 +86,7 @@ auto Signature() {
       .RemainingArgs()
       .template Attr<int64_t>("site")
       .template Attr<int64_t>("padded")
+      .template Attr<int64_t>("measured")
       .template Ret<ffi::AnyBuffer>();
 }
 
