@@ -14,6 +14,7 @@ from probe._failure import Failure
 from probe._findings.errors import NumericsError
 from probe._findings.finding import Finding, Findings
 from probe._run import Run, compare, load, runs
+from probe._scaler.loading import register_with_keras as _register_with_keras
 from probe._scan import scan
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from probe._explain.plan.planner import plan
     from probe._explain.plan.result import Plan
     from probe._overhead.measure import overhead
+    from probe._scaler.keras_3 import LossScaleOptimizer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "Finding",
     "Findings",
     "History",
+    "LossScaleOptimizer",
     "NumericsError",
     "Plan",
     "Probe",
@@ -52,12 +55,15 @@ __all__ = [
 _LAZY = {
     "Callback": "_attach.callback",
     "Plan": "_explain.plan.result",
+    "LossScaleOptimizer": "_scaler.keras_3",
     "Probe": "_attach.watcher",
     "explain": "_explain",
     "explain_speed": "_explain",
     "overhead": "_overhead.measure",
     "plan": "_explain.plan.planner",
 }
+
+_register_with_keras()
 
 
 def __getattr__(name: str) -> Any:

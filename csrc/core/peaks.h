@@ -7,7 +7,7 @@
 
 namespace probe {
 
-constexpr int kPeakSlots = 512;  // probe/_tf/routes/device_ring.py mirrors it
+constexpr int kPeakSlots = 512;  // probe/_tf/routes/xla.py mirrors it
 
 // For a scan whose counts nobody reads.
 constexpr Limits kNoLimits = {{{1, 1, Float16::kInfinity},

@@ -4,7 +4,7 @@
 // Operands: a turn, then the site's operands (ring/site.h), then the f64 padding of each tensor if
 // the attribute `padded` is 1. The result must alias the turn. Its value is never used: XLA orders
 // calls only by their data, so each takes the result of the one before.
-// If `measured` is not 0, the result is instead the peaks (core/peaks.h) of that many tensors.
+// With the attribute `measured`, the result is instead the peaks (core/peaks.h) of so many tensors.
 #include "core/peaks.h"
 #include "ring/site.h"
 #include "xla/ffi/api/ffi.h"
@@ -32,8 +32,14 @@ std::optional<DType> DTypeOf(const ffi::AnyBuffer& buffer) {
   }
 }
 
-ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& arguments, int64_t site,
-                  bool padded, int64_t measured, Result result) {
+ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& arguments,
+                  const ffi::Dictionary& attributes, Result result) {
+  const auto attribute = [&](std::string_view name) {
+    const auto found = attributes.get<int64_t>(name);
+    return found.has_value() ? *found : 0;
+  };
+  const int64_t site = attribute("site"), padded = attribute("padded");
+  const int64_t measured = attribute("measured");
   std::vector<Input> operands;
   operands.reserve(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -65,16 +71,16 @@ ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& argu
 }
 
 ffi::Error RecordOnHost(ffi::ThreadPool pool, ffi::AnyBuffer, ffi::RemainingArgs arguments,
-                        int64_t site, int64_t padded, int64_t measured, Result result) {
+                        ffi::Dictionary attributes, Result result) {
   const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
   const cpu::Pool threads{static_cast<int>(pool.num_threads()), schedule};
-  return Record({false, nullptr, threads}, arguments, site, padded, measured, result);
+  return Record({false, nullptr, threads}, arguments, attributes, result);
 }
 
 #ifdef PROBE_WITH_CUDA
-ffi::Error RecordOnCuda(void* stream, ffi::AnyBuffer, ffi::RemainingArgs arguments, int64_t site,
-                        int64_t padded, int64_t measured, Result result) {
-  return Record({true, stream, {}}, arguments, site, padded, measured, result);
+ffi::Error RecordOnCuda(void* stream, ffi::AnyBuffer, ffi::RemainingArgs arguments,
+                        ffi::Dictionary attributes, Result result) {
+  return Record({true, stream, {}}, arguments, attributes, result);
 }
 #endif
 
@@ -84,9 +90,7 @@ auto Signature() {
       .Ctx<Context>()
       .template Arg<ffi::AnyBuffer>()
       .RemainingArgs()
-      .template Attr<int64_t>("site")
-      .template Attr<int64_t>("padded")
-      .template Attr<int64_t>("measured")
+      .Attrs()
       .template Ret<ffi::AnyBuffer>();
 }
 

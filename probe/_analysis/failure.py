@@ -38,9 +38,25 @@ def bad_losses(run: RunData) -> np.ndarray:
 
 def find_failure(run: RunData) -> Failure | None:
     """The earliest. An overflow that a loss scaler skips and recovers from is none."""
+    if run.scale_is_measured:
+        return _stalled(run)
     spans = (_in_stretch(run, start, stop) for start, stop in stretches(run.nonfinite_gradient))
     found = [_on_one_replica(run), next(filter(None, spans), None), _sinking(run)]
     return min(filter(None, found), key=lambda failure: failure.onset, default=None)
+
+
+def _stalled(run: RunData) -> Failure | None:
+    """probe's scaler comes back from any stretch of skips that ends."""
+    spans = stretches(run.nonfinite_gradient)
+    if not len(spans) or spans[-1, 1] < len(run.steps):
+        return None
+    start = int(spans[-1, 0])
+    is_bad = bad_losses(run)[start:]
+    if np.count_nonzero(is_bad) >= BAD_LOSS_STEPS:
+        first = start + int(np.argmax(is_bad))
+        return Failure("loss", first, first)
+    lowest = start + int(np.argmin(run.loss_scale[start:]))
+    return Failure("stuck", start, lowest) if len(is_bad) >= STUCK_STEPS else None
 
 
 def _in_stretch(run: RunData, start: int, stop: int) -> Failure | None:

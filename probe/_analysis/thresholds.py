@@ -6,6 +6,8 @@ FEWEST_STEPS = 3
 """One or two batches may be wholly masked, or meet a head that starts at zero."""
 OPENING_STEPS = 4
 """Few enough that training has not yet changed the loss, and enough for a median."""
+SETTLING_STEPS = 4
+"""probe's own loss scaler has found its scale by then."""
 LASTING_STEPS = 16
 """What holds for this long is no accident of the batches."""
 RECENT_STEPS = 64
@@ -59,6 +61,8 @@ FADE_IN_TIME, FADE_IN_DEPTH = 1e-4, 1e-6
 """Healthy gradients shrink over training, and toward the input, by much less."""
 UNUSED_SCALE, UNUSED_GRADIENT = 1024, 1e-4
 """Only a large scale tells scaled gradients from unscaled, which are over this share of a loss."""
+FOLLOWED_PEAK, UNFOLLOWED_RISE = 2**5, 2**16
+"""probe's own scaler lifts scaled gradients past the first, long before it rises by the second."""
 BIAS_NOISE = 1e-3
 """A bias's gradient this far under the largest is rounding, as before a normalisation."""
 

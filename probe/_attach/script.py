@@ -13,6 +13,7 @@ from probe._attach.evaluation import Evaluation, finish_fit
 from probe._attach.session import Session
 from probe._recording.options import Options
 from probe._run import Run
+from probe._scaler.loading import import_scalers
 from probe._tf import owners
 from probe._tf.instrument import Instrument
 from probe._tf.private import functions, keras_parts
@@ -33,6 +34,7 @@ class ScriptWatch:
     def watch(self, package: ModuleType) -> None:
         if not keras_parts.is_keras_2(package):
             keras_parts.require_tensorflow_backend()
+        import_scalers(package)  # only the classes that exist by now are watched
         self._session.watch([package])
         trainer = next(c for c in package.Model.__mro__ if "make_train_function" in vars(c))
         self._session.patches.add(trainer, "fit", self._fit)

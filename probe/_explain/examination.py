@@ -17,6 +17,7 @@ from probe._explain.search.targets import bounded_values
 from probe._explain.trace.program import Value, downstream, upstream
 from probe._explain.trace.step import Variable
 from probe._storage.run_data import RunData
+from probe._tf.peaks import peaks_of
 
 
 class Examination:
@@ -56,7 +57,11 @@ class Examination:
 
     @property
     def is_scaled(self) -> bool:
-        return any(scale.value > 1 for scale in self.scales)
+        return self.is_scale_measured or any(scale.value > 1 for scale in self.scales)
+
+    @property
+    def is_scale_measured(self) -> bool:
+        return any(peaks_of(scaler.optimizer) for scaler in self.step.scalers)
 
     @cached_property
     def settled(self) -> Settled:

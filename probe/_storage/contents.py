@@ -84,6 +84,7 @@ _ABOUT: dict[str, Check] = {
     "target": _one_of(*TARGETS),
     "label": _is_text,
     "compute_dtype": _optional(_is_text),
+    "scale_is_measured": _one_of(True, False),
     "replica": _whole(MOST_REPLICAS),
     "replicas": _whole(MOST_REPLICAS + 1),
 }

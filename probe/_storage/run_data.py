@@ -20,6 +20,8 @@ class RunData:
 
     compute_dtype: str | None
     """The narrowest dtype that the model computes in, if that is known."""
+    scale_is_measured: bool
+    """By probe's own loss scaler, for which no scale is odd."""
     has_loss: np.ndarray
     optimizer_skips: np.ndarray
     """True where the optimizer is one that skips a non-finite step."""
@@ -33,6 +35,7 @@ class RunData:
         self.target = about.get("target", "float16")
         self.label = about.get("label", "")
         self.compute_dtype = about.get("compute_dtype")
+        self.scale_is_measured = about.get("scale_is_measured", False)
         self.replicas = [_replica_of(stream) for stream in self.streams]
         self.dropped = max(stream.dropped for stream in self.streams)
         self.is_unfinished = any(stream.is_unfinished for stream in self.streams)
@@ -66,10 +69,10 @@ class RunData:
         self.nonfinite_gradient = np.asarray(self.nonfinite_by_replica.any(axis=0))
         self.has_loss = any_flags & chunks.HAS_LOSS != 0
         self.optimizer_skips = any_flags & chunks.OPTIMIZER_SKIPS != 0
-        # Keras 3 decides on the first replica's gradients alone. Any other scaler shows that it
-        # skipped a step by lowering the scale.
+        # Keras 3 decides on the first replica's gradients alone. Any other scaler but probe's
+        # shows that it skipped a step by lowering the scale.
         skip_flags = chunks.NONFINITE_GRADIENT | chunks.OPTIMIZER_SKIPS
-        skipped = first_flags & skip_flags == skip_flags
+        skipped = (any_flags if self.scale_is_measured else first_flags) & skip_flags == skip_flags
         backed_off = (np.diff(self.steps) == 1) & (self.loss_scale[1:] < self.loss_scale[:-1])
         skipped[:-1] |= backed_off & self.nonfinite_gradient[:-1]
         self.applied = ~skipped

@@ -18,6 +18,7 @@ from probe._tf.layers import LayerTaps
 from probe._tf.optimizers import OptimizerWatch
 from probe._tf.passes import Passes
 from probe._tf.patching import Interceptor, Patches
+from probe._tf.peaks import peaks_of
 from probe._tf.private import graphs, keras_parts, saving
 from probe._tf.private.loss_scales import loss_scale_of
 from probe._tf.recorder import Recorder
@@ -126,13 +127,16 @@ class Instrument:
             if "compute_dtype" not in info.about:
                 info.about = {**info.about, "compute_dtype": keras_parts.compute_dtype(self.model)}
             used = self.scalings.take_scale(optimizer)
-            scaling = loss_scale_of(optimizer)
+            scaling, peaks = loss_scale_of(optimizer), peaks_of(optimizer)
+            if peaks and "scale_is_measured" not in info.about:
+                info.about = {**info.about, "scale_is_measured": True}
             target.recorder.end_step(
                 run,
                 gradients,
                 loss,
                 used if loss_scale is None else loss_scale,
                 bool(scaling and scaling.skips),
+                peaks,
             )
 
     def tap(self, value: Any, label: Hashable, suffix: str = "") -> Any:

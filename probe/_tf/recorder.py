@@ -18,6 +18,7 @@ from probe._recording.ring import NO_RUN, capacity_for
 from probe._recording.sites import Site, Sites
 from probe._storage import chunks
 from probe._tf import routes
+from probe._tf.peaks import Peaks
 from probe._tf.private import graphs
 from probe._tf.routes.device_ring import DeviceRing
 
@@ -112,6 +113,7 @@ class Recorder:
         loss: Any,
         loss_scale: Any,
         optimizer_skips: bool,
+        scaler_peaks: Peaks | None = None,
     ) -> None:
         device = next((g.device for g in gradients.values() if g is not None), None)
         replica, ring = self._ring(device, len(gradients) + 1)
@@ -129,7 +131,11 @@ class Recorder:
             tapped_ring.set_run(site, run)
         with _scope(ring):
             extras = [_as_floats(value, ring.device) for value in (loss, loss_scale)]
-            ring.writer()(program.sites[key], tensors, extras)
+            if scaler_peaks and tensors:
+                found = ring.measure(program.sites[key], tensors, extras)
+                scaler_peaks.offer(gradients.values(), found)
+            else:
+                ring.writer()(program.sites[key], tensors, extras)
         if replica == min(self._rings):
             if tf.executing_eagerly():
                 self._count({run: 1})

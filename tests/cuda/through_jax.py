@@ -37,8 +37,7 @@ class JaxBackend:
             has_side_effect=True,
             input_output_aliases={0: 0},
         )
-        off = np.int64(0)
-        return call(turn, *arrays, site=np.int64(site.id), padded=off, measured=off)
+        return call(turn, *arrays, site=np.int64(site.id), padded=np.int64(0))
 
     def rows_from(self, steps, tensors, target="float16", scale=1.0):
         """`steps` is given a site, and gives what it computed."""

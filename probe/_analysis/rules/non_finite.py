@@ -19,6 +19,10 @@ from probe._findings.parts import Cause, Harm, Symptom
 
 _HALVES = ("float16", "bfloat16")
 EXPLAIN = "probe.explain(step, *batch) names the op and the source line."
+MEASURE_THE_SCALE = (
+    "probe.LossScaleOptimizer sets the scale from the gradients, and skipped steps do not wear "
+    "it down."
+)
 
 
 def non_finite(survey: Survey) -> Iterator[Finding]:
@@ -40,8 +44,8 @@ def _failure(survey: Survey, failure: Failure) -> Finding:
             "The loss scaler did not skip that step, so the overflow reached the weights."
         )
         fix = (
-            "all-reduce the gradients before the optimizer checks them, or use a fixed loss scale "
-            "from run.advise_scale(). Keras 3's LossScaleOptimizer may check only replica 0."
+            "use probe.LossScaleOptimizer, which checks every replica, or all-reduce the gradients "
+            "before the optimizer checks them. Keras 3's scaler may check only replica 0."
         )
         return diagnosis("error", "replica-overflow", cause, message, fix, step=step)
 
@@ -57,7 +61,9 @@ def _failure(survey: Survey, failure: Failure) -> Finding:
         else ""
     ]
     scale = run.loss_scale[failure.onset :]
-    if scale.min() < min(scale[0], 1) or scale[0] > 1 >= scale.min():
+    if run.scale_is_measured:
+        why.append("The loss scaler has skipped every step since: no scale mends this.")
+    elif scale.min() < min(scale[0], 1) or scale[0] > 1 >= scale.min():
         skipped = np.count_nonzero(run.nonfinite_gradient[failure.onset :])
         why.append(
             f"The loss scaler skipped {skipped:,} of {counted(len(scale), 'step')}, and its scale "
@@ -67,10 +73,11 @@ def _failure(survey: Survey, failure: Failure) -> Finding:
         if not is_forward and failure.reason == "stuck" and scale[-1] == 1:
             why.append("It goes no lower.")
             fix = f"make the loss smaller, with a mean in place of a sum. Otherwise {fix}"
+        fix += f" {MEASURE_THE_SCALE}"
     elif not is_forward and scale[0] > 1 and _only_overflowed(survey, failure.telling):
         kind = "loss-scale-too-high"
         why.append(f"The loss scale, {number(scale[0])}, was not lowered.")
-        fix = "lower the loss scale, or use a dynamic one (LossScaleOptimizer)."
+        fix = "lower the loss scale, or use a dynamic one (probe.LossScaleOptimizer)."
     if not is_forward and (later := np.flatnonzero(bad_losses(run)[failure.onset :])).size:
         why.append(f"The loss followed at step {survey.step(failure.onset + later[0]):,}.")
     if origin and (climb := origin.tensor.climb):

@@ -8,7 +8,7 @@ import numpy as np
 
 from probe._analysis.failure import bad_losses, lone_overflows
 from probe._analysis.origin import nonfinite_origin
-from probe._analysis.rules.non_finite import EXPLAIN
+from probe._analysis.rules.non_finite import EXPLAIN, MEASURE_THE_SCALE
 from probe._analysis.survey import Survey
 from probe._analysis.thresholds import HARMFUL_SKIPS, MANY_SKIPS, SCALE_FALL, WASTEFUL_SKIPS
 from probe._core.text import counted, number
@@ -34,6 +34,8 @@ def _falling(survey: Survey) -> Finding | None:
     # A scaler may start far too high, so a fall counts from a scale that has worked, if any has.
     worked = scale if bad.all() else np.where(bad, 0, scale)
     top = int(np.argmax(worked))
+    if survey.run.scale_is_measured:
+        return None
     if worked[top] < SCALE_FALL * scale[-1] or scale[-1] > SCALE_FALL:
         return None
     first = top + int(np.argmax(bad[top:]))
@@ -41,7 +43,7 @@ def _falling(survey: Survey) -> Finding | None:
         f"The loss scale is collapsing: it fell from {number(scale[top])} at step "
         f"{survey.step(top):,} to {number(scale[-1])}, as gradients kept going non-finite."
     )
-    fix = f"lower the learning rate if the gradients are growing. {EXPLAIN}"
+    fix = f"lower the learning rate if the gradients are growing. {EXPLAIN} {MEASURE_THE_SCALE}"
     where = _where(survey, int(np.flatnonzero(bad)[-1]))
     symptom = Symptom(Harm.NON_FINITE, message, survey.step(first))
     return diagnosis(
@@ -55,14 +57,19 @@ def _frequent(survey: Survey) -> Finding | None:
     skipped = settled + np.flatnonzero(bad[settled:])
     share = len(skipped) / (len(bad) - settled)
     # The skips that bring a scale down for good are how a scaler finds its level.
-    spent = max(np.log2(scale[settled] / scale[-1]), 0)
+    spent = 0 if survey.run.scale_is_measured else max(np.log2(scale[settled] / scale[-1]), 0)
     if bad.all() or len(skipped) - spent < MANY_SKIPS or share < WASTEFUL_SKIPS:
         return None
     message = (
         f"Gradients were non-finite in {len(skipped):,} of {counted(len(bad) - settled, 'step')} "
         f"({share:.0%}), and those steps are lost."
     )
-    fix = "let the scale grow less often (dynamic_growth_steps), or lower it if it is fixed."
+    fix = (
+        "let the scale grow less often (dynamic_growth_steps), or lower it if it is fixed. "
+        + MEASURE_THE_SCALE
+    )
+    if survey.run.scale_is_measured:
+        fix = f"look for outlier batches, NaN in the inputs or an infinite derivative. {EXPLAIN}"
     is_harmful = share >= HARMFUL_SKIPS and len(skipped) - spent >= 4 * MANY_SKIPS
     step = survey.step(skipped[0])
     return diagnosis(

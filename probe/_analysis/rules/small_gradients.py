@@ -16,18 +16,21 @@ from probe._analysis.convergence import (
 from probe._analysis.failure import bad_losses
 from probe._analysis.origin import backward_origin
 from probe._analysis.reading import stretches
-from probe._analysis.rules.non_finite import EXPLAIN
+from probe._analysis.rules.non_finite import EXPLAIN, MEASURE_THE_SCALE
 from probe._analysis.rules.underflow import scaling_remedy, underflow
 from probe._analysis.survey import Survey
 from probe._analysis.thresholds import (
     FADE_IN_DEPTH,
     FADE_IN_TIME,
     FEWEST_STEPS,
+    FOLLOWED_PEAK,
     LASTING_STEPS,
     LOWEST_SOUND_SCALE,
     OPENING_STEPS,
     RECENT_STEPS,
+    SETTLING_STEPS,
     SMALL_LOSS,
+    UNFOLLOWED_RISE,
     UNUSED_GRADIENT,
     UNUSED_SCALE,
 )
@@ -57,6 +60,8 @@ def missing_gradients(survey: Survey) -> Iterator[Finding]:
 def small_gradients(survey: Survey) -> Iterator[Finding]:
     """These rules describe forms of one trouble, so only the worst of them speaks."""
     steps = np.flatnonzero(survey.sound & (survey.pools[Role.GRADIENT].tensors > 0))
+    if survey.run.scale_is_measured and len(steps) <= SETTLING_STEPS:
+        return
     if len(steps):
         rules = (_all_zero, underflow, _scale_forgotten, _some_zero, _vanishing)
         found = [finding for rule in rules if (finding := rule(survey, steps))]
@@ -80,12 +85,14 @@ def _all_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
     why = "" if loss is None else f"The loss is {number(loss)}."
     kind, fix = "zero-gradients", "look for dead ReLUs, a saturated output or a clipped loss."
     if survey.run.compute_dtype == "float16":
-        if loss and abs(loss) * survey.scale[first] < SMALL_LOSS:
+        is_measured = survey.run.scale_is_measured
+        if loss and abs(loss) * survey.scale[zero[-1] if is_measured else first] < SMALL_LOSS:
             kind, fix = scaling_remedy(survey, first)
             why += " The gradients of so small a loss underflow in float16."
-        elif survey.scale[first] < LOWEST_SOUND_SCALE:
+        elif survey.scale[first] < LOWEST_SOUND_SCALE and not is_measured:
             why += f" The loss scale is only {number(survey.scale[first])}."
             fix = "find what made the gradients overflow earlier, and drove the scale so low."
+            fix += f" {MEASURE_THE_SCALE}"
         elif _could_be_a_count(survey, first):
             fix = (
                 "cast to float32 before any mean: a count past 65,504 is inf in float16, and loss "
@@ -140,9 +147,14 @@ def _scale_forgotten(survey: Survey, steps: np.ndarray) -> Finding | None:
     opening, recent = steps[:LASTING_STEPS], steps[-LASTING_STEPS:]
     loss, scale = typical_loss(survey, opening), survey.scale[opening].min()
     largest = survey.pools[Role.GRADIENT].max_abs[opening].max()
-    if not loss or scale < UNUSED_SCALE or has_improved(survey, recent):
+    if survey.run.scale_is_measured:
+        first, scale = survey.scale[steps[[0, -1]]]
+        peak = survey.pools[Role.GRADIENT].max_abs[steps].max()
+        if peak > FOLLOWED_PEAK or scale < UNFOLLOWED_RISE * first:
+            return None
+    elif scale < UNUSED_SCALE or has_improved(survey, recent):
         return None
-    if not UNUSED_GRADIENT * abs(loss) < largest < UNUSED_GRADIENT * abs(loss) * scale:
+    if not loss or not UNUSED_GRADIENT * abs(loss) < largest < UNUSED_GRADIENT * abs(loss) * scale:
         return None
     message = (
         f"The loss stays near {number(loss)}, and the gradients look as if they were never scaled: "

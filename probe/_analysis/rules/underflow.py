@@ -104,7 +104,15 @@ def _where(survey: Survey) -> Cause:
 
 def scaling_remedy(survey: Survey, index: int) -> tuple[str, str]:
     """The kind and the fix, for gradients that are too small at this step's scale."""
+    if survey.run.scale_is_measured:
+        return "underflow", (
+            "compute the loss in float32, since a float16 one holds the scale to 2^15. If it is so "
+            "already, no one scale suits these gradients: use mixed_bfloat16."
+        )
     if survey.scale[index] == 1 and not survey.is_scale_dynamic:
         fix = "wrap the optimizer in LossScaleOptimizer, and call scale_loss in a custom step."
         return "loss-scale-missing", fix
-    return "loss-scale-too-low", "start from a higher loss scale; run.advise_scale() gives one."
+    return "loss-scale-too-low", (
+        "use probe.LossScaleOptimizer, which finds the scale in a few steps, or start from a "
+        "higher loss scale; run.advise_scale() gives one."
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from probe._analysis.rules.non_finite import MEASURE_THE_SCALE
 from probe._analysis.thresholds import SCALE_FALL
 from probe._core.text import number
 from probe._explain.examination import Examination
@@ -36,7 +37,12 @@ def scale_too_high(exam: Examination) -> Iterator[Finding]:
     why = f"Gradients overflow at loss scale {number(now)}, and not at {number(safe)}."
     symptom, remedy = Symptom(Harm.NON_FINITE), Remedy(loss_scale=safe)
     kind = "loss-scale-too-high"
-    fix = f"use a scale of {number(safe)} {TRIED}, or a dynamic one (LossScaleOptimizer)."
+    fix = f"use a scale of {number(safe)} {TRIED}, or a dynamic one (probe.LossScaleOptimizer)."
+    if exam.is_scale_measured:
+        if largest.variable and largest.value == float(largest.variable.start):
+            why += " This step is skipped, and the scaler comes down by itself."
+            yield diagnosis("note", "routine-overflow", cause, why, "")
+        return
     if safe < 1 and _has_floor(exam, largest):
         kind = "loss-scale-floor"
         why = (
@@ -44,8 +50,8 @@ def scale_too_high(exam: Examination) -> Iterator[Finding]:
             "go below 1, so every such step is skipped."
         )
         fix = (
-            f"let the scale fall below 1, as Keras 3's does {TRIED}, or divide the loss by "
-            f"{1 / safe:,.0f} or more: take a mean in place of a sum."
+            f"let the scale fall below 1 {TRIED}, as probe.LossScaleOptimizer does, or divide the "
+            f"loss by {1 / safe:,.0f} or more: take a mean in place of a sum."
         )
     elif now <= safe:
         return
@@ -85,6 +91,7 @@ def collapsed_scale(exam: Examination) -> Iterator[Finding]:
                 "starting scale."
             )
             fix = "remove what makes the gradients non-finite, then restart with a new optimizer."
+            fix += f" {MEASURE_THE_SCALE}"
             yield diagnosis(
                 "error",
                 "loss-scale-collapsed",

@@ -42,7 +42,8 @@ def fix_for(
     if damage.constant and (fix := other_constant(exam, node, damage.constant, harmed)).verified:
         return fix
     is_flushed = damage.kind == "underflow" and node.origin.backward and node.half.name == "float16"
-    if is_flushed and harmed and (remedy := trials.try_larger_scale(exam, harmed)):
+    can_scale = is_flushed and not exam.is_scale_measured
+    if can_scale and harmed and (remedy := trials.try_larger_scale(exam, harmed)):
         return Fix(f"{_scale_to(exam, remedy)} {TRIED}, or use mixed_bfloat16.", remedy, True)
     if remedy := trials.try_float32(exam, culprits, harmed):
         change = _to_float32(remedy, "the mean" if damage.kind == "count-overflow" else "this op")
@@ -79,7 +80,7 @@ def _variables_in_float32(exam: Examination, node: Node, damage: Damage) -> Fix:
 def _scale_to(exam: Examination, remedy: Remedy) -> str:
     scale = f"2.0**{round(math.log2(remedy.loss_scale or 1))}"
     if exam.is_scaled:
-        return f"raise the loss scale to {scale}"
+        return f"use probe.LossScaleOptimizer, or raise the loss scale to {scale}"
     return (
         f"scale the loss: wrap the optimizer in LossScaleOptimizer(..., initial_scale={scale}), "
         "and call its scale_loss in a custom step"

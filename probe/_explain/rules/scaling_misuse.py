@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from probe._analysis.thresholds import SMALLEST_HAND_SCALE
+from probe._core.text import number
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
 from probe._explain.replay.replayer import Replayer, Result
@@ -124,7 +125,7 @@ def _vary_scale(replayer: Replayer, reference: Result, scaler: LossScale) -> Fin
             kind = "forgotten" if abs(taped) < 1e-6 else "partial"
         else:
             kind = "clipped" if route.clips_first else "unscaled-twice"
-        effect = f"At a scale of {float(scale):,.0f}, "
+        effect = f"At a scale of {number(float(scale))}, "
         if kind in ("clipped", "partial"):
             effect += (
                 f"what is applied shrinks {_PROBE_RATIO**-applied:.2g} times if the scale grows 4."
@@ -224,7 +225,7 @@ def _growth(gradients: list[Gradient], varied: Result, reference: Result) -> flo
 
 
 def _times(ratio: float) -> str:
-    return f"{ratio:,.0f} times too large" if ratio > 1 else f"{1 / ratio:,.0f} times too small"
+    return f"{number(max(ratio, 1 / ratio))} times too {'large' if ratio > 1 else 'small'}"
 
 
 def _finding(

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from probe._analysis.thresholds import HARMFUL, SMALLEST_HAND_SCALE
@@ -15,6 +16,8 @@ from probe._explain.replay.kernels import to_numpy
 from probe._explain.replay.replayer import Replayer, Result
 from probe._explain.trace.program import Value, upstream
 from probe._explain.trace.step import Factor, Objective, Variable
+from probe._scaler import rule
+from probe._tf.peaks import peaks_of
 from probe._tf.private.loss_scales import LossScale
 
 _HALVINGS_A_TRY = 4
@@ -65,11 +68,27 @@ def restart_collapsed(replayer: Replayer) -> tuple[Replayer, list[tuple[LossScal
     fallen = []
     for scaler in replayer.step.scalers:
         variable = replayer.step.variable(scaler.variable)
-        if variable and (now := float(variable.start)) < 1 <= scaler.initial:
+        if peaks_of(scaler.optimizer):
+            replayer = _at_measured_scale(replayer, variable) if variable else replayer
+        elif variable and (now := float(variable.start)) < 1 <= scaler.initial:
             start = tf.constant(scaler.initial, variable.start.dtype)
             replayer = replayer.changed({variable: start})
             fallen.append((scaler, now))
     return replayer, fallen
+
+
+def _at_measured_scale(replayer: Replayer, variable: Variable) -> Replayer:
+    """probe's scaler leaves a scale that is too low within a few steps, so that is no fault."""
+    step = replayer.step
+    start = tf.constant(1, variable.start.dtype)
+    exact = replayer.changed({variable: start}).run("measuring the scale", until="gradients")
+    arrays = [array for g in step.gradients if (array := measures.dense(exact, g)) is not None]
+    peak = np.max([np.abs(array).max(initial=0) for array in arrays], initial=0)
+    if not 0 < peak < math.inf or peak * float(variable.start) >= 1:
+        return replayer
+    is_narrow = any(objective.target.dtype == tf.float16 for objective in step.objectives)
+    bits = min(rule.TARGET - math.ceil(math.log2(peak)), rule.bounds(is_narrow)[1])
+    return replayer.changed({variable: start * 2.0**bits})
 
 
 def rescaled(replayer: Replayer, scales: list[Scale], largest: float) -> Replayer:

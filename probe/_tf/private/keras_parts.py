@@ -25,7 +25,7 @@ def optimizer_methods(package: ModuleType, *names: str) -> list[tuple[type, str]
     roots = [package.optimizers.Optimizer, package.mixed_precision.LossScaleOptimizer]
     if is_keras_2(package):
         roots.append(package.optimizers.legacy.Optimizer)
-    family = {kin for root in roots for kin in (*root.__mro__, *_descendants(root))}
+    family = {kin for root in roots for cls in (root, *_descendants(root)) for kin in cls.__mro__}
     return [(kin, name) for kin in family for name in names if name in vars(kin)]
 
 

@@ -96,3 +96,24 @@ def loss_scale_of(optimizer: Any) -> LossScale | None:
 def scale_variables(optimizer: Any) -> list[Any]:
     """Keras 2 leaves its scale and its counter out of the optimizer's variables."""
     return list(getattr(getattr(optimizer, "_loss_scale", None), "_weights", {}).values())
+
+
+def add_scale_variable(optimizer: Any, name: str, initial: tf.Tensor) -> tf.Variable:
+    """For Keras 2, where checkpoints will find it."""
+    return optimizer._loss_scale._add_weight(name, initial, initial.dtype)
+
+
+def warn_if_misused(optimizer: Any) -> None:
+    """As Keras 2 does, if the loss was never scaled or the gradients never unscaled."""
+    from tf_keras.src.mixed_precision.loss_scale_optimizer import _maybe_warn_about_scaling
+
+    _maybe_warn_about_scaling(
+        optimizer._loss_has_been_scaled, optimizer._gradients_have_been_unscaled
+    )
+
+
+def keras_2_scalers() -> tuple[type, type]:
+    """The classes that its public name chooses from: for current optimizers, and for legacy."""
+    from tf_keras.src.mixed_precision import loss_scale_optimizer
+
+    return loss_scale_optimizer.LossScaleOptimizerV3, loss_scale_optimizer.LossScaleOptimizer

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -84,6 +85,17 @@ class _Current(threading.local):
     origin = Origin()
 
 
+_noted_graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+
+
+def is_for_replay() -> bool:
+    """Whether what is being traced will be replayed op by op, and never run."""
+    graph = current_graph()
+    while graph is not None and graph not in _noted_graphs:
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
 class NoteTaker:
     """Takes notes on the ops added to the default graph, and to the graphs nested in it.
 
@@ -107,6 +119,7 @@ class NoteTaker:
             self._hook(record, "record_operation", self._record_custom_gradient)
             self._hook(tf.GradientTape, "gradient", self._tape_gradient)
             if self._inline:
+                _noted_graphs.add(self._graph)
                 self._hook(polymorphic_function.Function, "__call__", self._call_function)
             for keras in loaded_packages():
                 self._hook_keras(keras)

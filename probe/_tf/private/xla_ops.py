@@ -24,14 +24,14 @@ def ffi_api() -> ctypes.c_void_p:
     raise RuntimeError(f"TensorFlow {tf.__version__} does not export XLA's FFI")
 
 
-def call_module(module: str, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Run StableHLO text that gives one tensor, like its first input."""
+def call_module(module: str, inputs: Sequence[tf.Tensor], spec: tf.TensorSpec) -> tf.Tensor:
+    """Run StableHLO text that gives one tensor."""
     (result,) = gen_xla_ops.xla_call_module(
         inputs,
         version=9,
         module=module,
-        Sout=[inputs[0].shape],
-        Tout=[inputs[0].dtype],
+        Sout=[spec.shape],
+        Tout=[spec.dtype],
         platforms=["CPU"],
         disabled_checks=["platform"],
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +17,7 @@ from probe._recording.sites import Site
 from probe._scan.device import cuda_status
 from probe._scan.host import scan_on_host
 from probe._tf.private import graphs
+from probe._tf.routes import op, plain, xla
 from probe._tf.routes.device_ring import DeviceRing, device_kind
 from probe._tf.routes.native_ring import NativeRing
 from probe._tf.routes.plain_ring import PlainRing
@@ -52,12 +54,17 @@ def new_ring(device: str | None, capacity: int) -> DeviceRing:
     # Not tf.device(""), which means the CPU.
     with tf.init_scope(), tf.device(device) if device else contextlib.nullcontext():
         device = graphs.hidden_variable(tf.constant(0.0)).device
-    if _route_here(device) == "plain":
+    if route_here(device) == "plain":
         return PlainRing(device, capacity)
-    return NativeRing(device, capacity, _route_here)
+    return NativeRing(device, capacity, route_here)
 
 
-def _route_here(device: str) -> str:
+def peaks(tensors: Sequence[tf.Tensor], device: str) -> tf.Tensor:
+    """A float64 vector. Its largest is the tensors' largest magnitude: inf if any is inf or NaN."""
+    return {"op": op, "xla": xla, "plain": plain}[route_here(device)].peaks(tensors)
+
+
+def route_here(device: str) -> str:
     name, faults = choose(device, jit=graphs.in_xla())
     if faults:
         cost = "exact, but much slower" if name == "plain" else "just as exact"

@@ -25,6 +25,11 @@ class DeviceRing(Ring, Protocol):
         The gradient of a cond or a loop can reach only the variables that it captured.
         """
 
+    def measure(
+        self, site: Site, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]
+    ) -> tf.Tensor:
+        """Writes here, and gives what `routes.peaks` would. A native ring scans once for both."""
+
     def set_run(self, site: Site, run: int) -> None:
         """Let a tap skip the steps that this run leaves out, though it is already traced."""
 

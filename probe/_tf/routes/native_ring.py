@@ -58,10 +58,7 @@ class NativeRing:
         turn, handle = self._turn, graphs.captured(self._turn.handle)
 
         def write(site: Site, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]) -> Any:
-            route = self._route_here(self.device)
-            if route == "plain":
-                raise RuntimeError("a run that began outside XLA cannot go on with plain ops")
-            number = self._number(site, is_fleeting=route == "op" and tf.executing_eagerly())
+            route, number = self._address(site)
             if route == "xla":
                 return turn.assign(handle, xla.record(number, turn.read(handle), tensors, extras))
             with turn.after_last_write():
@@ -69,9 +66,28 @@ class NativeRing:
 
         return write
 
-    def _number(self, site: Site, is_fleeting: bool) -> int:
+    def measure(
+        self, site: Site, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]
+    ) -> tf.Tensor:
+        turn, handle = self._turn, graphs.captured(self._turn.handle)
+        route, number = self._address(site)
+        if route == "xla":
+            peaks = xla.measure(number, turn.read(handle), tensors, extras)
+            turn.assign(handle, tf.cast(tf.reduce_max(peaks), tf.float32))
+            return peaks
+        with turn.after_last_write():
+            peaks = op.measure(number, handle, tensors, extras)
+        turn.note_write(None if tf.executing_eagerly() else peaks.op)
+        return peaks
+
+    def _address(self, site: Site) -> tuple[str, int]:
+        """The route from here, and the site's number."""
+        route = self._route_here(self.device)
+        if route == "plain":
+            raise RuntimeError("a run that began outside XLA cannot go on with plain ops")
+        is_fleeting = route == "op" and tf.executing_eagerly()
         if site not in self._sites:
             self._sites[site] = load_module("_core").Site(
                 self._ring, site.first_tag, site.tensors, site.run, site.ends_step, is_fleeting
             )
-        return self._sites[site].id
+        return route, self._sites[site].id

@@ -22,3 +22,13 @@ def _library() -> ModuleType:
 
 def record(site: int, turn: tf.Tensor, operands: Sequence[tf.Tensor]) -> tf.Operation | None:
     return _library().probe_record(turn, operands, site=site)
+
+
+def measure(
+    site: int, turn: tf.Tensor, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]
+) -> tf.Tensor:
+    return _library().probe_measure(turn, [*tensors, *extras], site=site, tensors=len(tensors))
+
+
+def peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return _library().probe_peaks(tensors)

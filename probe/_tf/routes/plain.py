@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -17,6 +18,17 @@ _SLICE = 1 << 24
 
 def scan(tensors: Sequence[tf.Tensor], limits: Limits) -> tf.Tensor:
     return tf.stack([_scan_one(tensor, limits) for tensor in tensors])
+
+
+def peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    def peak(tensor: tf.Tensor) -> tf.Tensor:
+        # Devices differ on whether a maximum keeps a NaN.
+        sizes = tf.where(
+            tf.math.is_nan(tensor), tf.constant(math.inf, tensor.dtype), tf.abs(tensor)
+        )
+        return tf.cast(tf.reduce_max(sizes), tf.float64)
+
+    return tf.maximum(tf.stack(list(map(peak, tensors))), 0)
 
 
 def _scan_one(tensor: tf.Tensor, limits: Limits) -> tf.Tensor:

@@ -113,6 +113,12 @@ class PlainRing:
 
         return write
 
+    def measure(
+        self, site: Site, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]
+    ) -> tf.Tensor:
+        self.writer()(site, tensors, extras)
+        return plain.peaks(tensors)
+
     def _put(self, handle: tf.Tensor, start: tf.Tensor, rows: tf.Tensor, first_tag: int) -> Any:
         count, place = rows.shape[0], start % self.capacity
         rows = tf.concat([rows, first_tag + np.arange(count)[:, None]], 1)

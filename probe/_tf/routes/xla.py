@@ -13,7 +13,10 @@ from probe._tf.private import graphs, xla_ops
 
 _TARGET = "probe_record"
 _OLDEST = (2, 19)
+_NO_SITE, _PEAK_SLOTS = 0, 512  # as in csrc/ring/site.h and csrc/core/peaks.h
 _ELEMENTS = {tf.float16: "f16", tf.bfloat16: "bf16", tf.float32: "f32", tf.float64: "f64"}
+_TURN_ALIAS = """#stablehlo.output_operand_alias<
+  output_tuple_indices = [], operand_index = 0, operand_tuple_indices = []>"""
 
 
 @functools.cache
@@ -34,6 +37,27 @@ def record(
     site: int, turn: tf.Tensor, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]
 ) -> tf.Tensor:
     """Gives the next turn, as csrc/xla/handlers.cc says."""
+    return _call(site, turn, tensors, extras, measures=False)
+
+
+def measure(
+    site: int, turn: tf.Tensor, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]
+) -> tf.Tensor:
+    return _call(site, turn, tensors, extras, measures=True)
+
+
+def peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return measure(_NO_SITE, tf.zeros([]), tensors, [])
+
+
+def _call(
+    site: int,
+    turn: tf.Tensor,
+    tensors: Sequence[tf.Tensor],
+    extras: Sequence[tf.Tensor],
+    *,
+    measures: bool,
+) -> tf.Tensor:
     _register()
     sized = [_operand(tensor) for tensor in tensors]
     operands = [turn, *(operand for operand, _ in sized), *map(_known_size, extras)]
@@ -41,7 +65,11 @@ def record(
     if is_padded:
         paddings = [tf.zeros([], tf.int64) if padding is None else padding for _, padding in sized]
         operands.append(tf.cast(tf.stack(paddings), tf.float64))
-    return xla_ops.call_module(_module(site, operands, is_padded), operands)
+    attributes = {"site": site, "padded": int(is_padded)}
+    result = tf.TensorSpec.from_tensor(turn)
+    if measures:
+        attributes["measured"], result = len(tensors), tf.TensorSpec([_PEAK_SLOTS], tf.float64)
+    return xla_ops.call_module(_module(attributes, operands, result), operands, result)
 
 
 def _known_size(loss: tf.Tensor) -> tf.Tensor:
@@ -67,23 +95,26 @@ def _operand(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
     return tf.ensure_shape(tf.where(size == bound, padded, zeroed), [None]), bound - size
 
 
-def _module(site: int, operands: Sequence[tf.Tensor], is_padded: bool) -> str:
-    types = []
-    for operand in operands:
-        sizes = "".join("?x" if size is None else f"{size}x" for size in operand.shape)
-        types.append(f"tensor<{sizes}{_ELEMENTS[operand.dtype]}>")
-    names = [f"%a{i}" for i in range(len(types))]
+def _type(tensor: tf.Tensor | tf.TensorSpec) -> str:
+    sizes = "".join("?x" if size is None else f"{size}x" for size in tensor.shape)
+    return f"tensor<{sizes}{_ELEMENTS[tensor.dtype]}>"
+
+
+def _module(
+    attributes: dict[str, int], operands: Sequence[tf.Tensor], result: tf.TensorSpec
+) -> str:
+    types, names = list(map(_type, operands)), [f"%a{i}" for i in range(len(operands))]
     parameters = ", ".join(f"{name}: {kind}" for name, kind in zip(names, types, strict=True))
+    config = ", ".join(f"{name} = {value} : i64" for name, value in attributes.items())
     return f"""
 module @probe attributes {{jax.uses_shape_polymorphism = true}} {{
-  func.func public @main({parameters}) -> {types[0]} {{
-    %turn = stablehlo.custom_call @{_TARGET}({", ".join(names)}) {{
+  func.func public @main({parameters}) -> {_type(result)} {{
+    %result = stablehlo.custom_call @{_TARGET}({", ".join(names)}) {{
       api_version = 4 : i32,
-      backend_config = {{site = {site} : i64, padded = {int(is_padded)} : i64}},
+      backend_config = {{{config}}},
       has_side_effect = true,
-      output_operand_aliases = [#stablehlo.output_operand_alias<
-        output_tuple_indices = [], operand_index = 0, operand_tuple_indices = []>]
-    }} : ({", ".join(types)}) -> {types[0]} loc("{_TARGET}")
-    return %turn : {types[0]}
+      output_operand_aliases = [{"" if "measured" in attributes else _TURN_ALIAS}]
+    }} : ({", ".join(types)}) -> {_type(result)} loc("{_TARGET}")
+    return %result : {_type(result)}
   }}
 }}"""

@@ -1,0 +1,1 @@
+"""probe.LossScaleOptimizer: a loss scale that follows the largest gradient."""
