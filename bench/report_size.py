@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.report.browser import CHROMIUM, launched
+from bench.browser import CHROMIUM, launched
 from tests.synthetic import write_long_run
 
 

@@ -20,8 +20,9 @@ from probe._core.stats import History
 from probe._failure import Failure
 from probe._findings.finding import Findings
 from probe._report.frame import to_pandas
-from probe._report.run_table import describe_run, extent
-from probe._report.tensorboard import export
+from probe._report.tensorboard.export import export
+from probe._report.text.headline import extent
+from probe._report.text.report import describe_run
 from probe._storage.failure import FILE_NAME, decode
 from probe._storage.folder import find_runs
 from probe._storage.reader import read_streams
@@ -138,7 +139,7 @@ class Run:
 
 def _pictures() -> ModuleType:
     """Matplotlib takes a second to import."""
-    return importlib.import_module("probe._report.pictures")
+    return importlib.import_module("probe._report.plots.pictures")
 
 
 def load(logdir: str | os.PathLike[str]) -> Run:

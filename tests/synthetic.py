@@ -14,6 +14,7 @@ from probe._findings.kinds import KINDS
 from probe._run import data_of
 from probe._storage import chunks
 from probe._storage.folder import RunFolder
+from probe._storage.track import Columns
 from probe._storage.writer import StreamWriter
 
 
@@ -110,9 +111,15 @@ def window(run, start, stop):
         def records(self, series):
             if series not in self._records:
                 self._records[series] = self._stream.records(series)
-            at, records = self._records[series]
-            kept = slice(*np.searchsorted(at, [start, stop]))
-            return at[kept] - start, records[kept]
+            whole, span = self._records[series], slice(start, stop)
+            kept = slice(whole.bins[:start].sum(), whole.bins[:stop].sum())
+            return Columns(
+                whole.present[span],
+                whole.fields[:, span],
+                whole.first_bin[span],
+                whole.bins[span],
+                whole.counts[kept],
+            )
 
     return probe.Run([Window(stream) for stream in data_of(run).streams])
 

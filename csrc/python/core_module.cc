@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <system_error>
 #include <thread>
@@ -80,24 +81,47 @@ py::list Take(storage::Packer& packer) {
   return segments;
 }
 
-// A span is the positions of the steps of a segment's chunk: the first, and one past the last.
-py::tuple Unpack(const std::vector<std::string_view>& segments,
-                 const std::vector<std::pair<int64_t, int64_t>>& spans, int version,
-                 int64_t infinity) {
-  std::vector<int64_t> positions, records;
+// Segment i is of a chunk with the steps from edges[i] to edges[i + 1].
+py::tuple Unpack(const std::vector<std::string_view>& segments, const Int64Array& edges,
+                 int version, int64_t infinity) {
+  const int64_t *edge = edges.data(), *end = edge + edges.size();
+  if (edge + segments.size() + 1 != end || *edge || !std::is_sorted(edge, end)) {
+    throw py::index_error("the edges must rise from 0, and enclose each segment");
+  }
+  storage::Columns columns(0);
   {
     py::gil_scoped_release released;
-    size_t steps = 0;
-    for (const auto& [first, end] : spans) steps += end - first;
-    records.reserve(steps * kRecordWidth);
+    columns = storage::Columns(end[-1]);
+    size_t bytes = 0;
+    for (const std::string_view segment : segments) bytes += segment.size();
+    columns.counts.reserve(bytes / 2);  // about what real records need
     for (size_t i = 0; i < segments.size(); ++i) {
-      const storage::SegmentBounds bounds{version, spans.at(i).first, spans[i].second, infinity};
-      if (!storage::Unpack(segments[i], bounds, positions, records)) {
+      if (!storage::Unpack(segments[i], {version, edge[i], edge[i + 1], infinity}, columns)) {
         throw std::invalid_argument("a segment is malformed");
       }
     }
   }
-  return py::make_tuple(Adopt(std::move(positions)), Adopt(std::move(records)));
+  return py::make_tuple(Adopt(std::move(columns.present)), Adopt(std::move(columns.fields)),
+                        Adopt(std::move(columns.first_bin)), Adopt(std::move(columns.bins)),
+                        Adopt(std::move(columns.counts)));
+}
+
+// Adds step i's histogram, moved up by shifts[i] bins, to sums[rows[i]]; to none if that is < 0.
+void AddHistograms(const ByteArray& first_bin, const ByteArray& bins, const Int64Array& counts,
+                   const Int64Array& rows, const Int64Array& shifts, Int64Array& sums) {
+  const int64_t steps = bins.size(), row_count = sums.size() / kBins;
+  if (first_bin.size() != steps || rows.size() != steps || shifts.size() != steps) {
+    throw py::value_error("each step must have a row and a shift");
+  }
+  const uint8_t *first = first_bin.data(), *length = bins.data();
+  const int64_t *at = counts.data(), *end = at + counts.size();
+  const int64_t *row = rows.data(), *shift = shifts.data();
+  int64_t* out = sums.mutable_data();
+  py::gil_scoped_release released;
+  for (int64_t i = 0; i < steps; at += length[i++]) {
+    if (row[i] >= row_count || length[i] > end - at) throw std::out_of_range("a step lies outside");
+    if (row[i] >= 0) storage::AddCounts(at, first[i] + shift[i], length[i], out + row[i] * kBins);
+  }
 }
 
 }  // namespace
@@ -118,5 +142,6 @@ PYBIND11_MODULE(_core, module) {
       .def("add_steps", AddSteps)
       .def("take", Take);
   module.def("unpack", Unpack);
+  module.def("add_histograms", AddHistograms);
   BindRing(module);
 }

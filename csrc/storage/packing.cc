@@ -49,51 +49,72 @@ void Pack(int64_t position_delta, const int64_t* record, std::string& segment) {
 
 class VarintReader {
  public:
-  explicit VarintReader(std::string_view bytes) : rest_(bytes) {}
-  bool done() const { return rest_.empty(); }
+  explicit VarintReader(std::string_view bytes)
+      : at_(reinterpret_cast<const uint8_t*>(bytes.data())), end_(at_ + bytes.size()) {}
+  bool done() const { return at_ == end_; }
   bool ok() const { return ok_; }
 
   // A number out of these bounds spoils the reader, and reads as 0.
-  int64_t Next(int64_t least, int64_t most) {
-    int64_t value = 0;
-    for (int shift = 0; shift < 63 && !rest_.empty(); shift += 7) {
-      const auto byte = static_cast<unsigned char>(rest_.front());
-      rest_.remove_prefix(1);
-      value |= int64_t{byte & 0x7f} << shift;
-      if (byte >= 0x80) continue;
-      if (value < least || value > most) break;
-      return value;
-    }
+  PROBE_INLINE int64_t Next(int64_t least, int64_t most) {
+    const int64_t value = Read();
+    if (__builtin_expect(least <= value && value <= most, true)) return value;
     ok_ = false;
     return 0;
   }
 
  private:
-  std::string_view rest_;
+  // Negative if the number is cut short, or too long.
+  PROBE_INLINE int64_t Read() {
+    if (__builtin_expect(end_ - at_ >= 2, true)) {
+      const int64_t low = at_[0], high = at_[1];
+      if (low < 0x80) return at_ += 1, low;
+      if (high < 0x80) return at_ += 2, (low & 0x7f) | high << 7;
+    }
+    int64_t value = 0;
+    for (int shift = 0; shift < 63 && !done(); shift += 7) {
+      const int64_t byte = *at_++;
+      value |= (byte & 0x7f) << shift;
+      if (byte < 0x80) return value;
+    }
+    return -1;
+  }
+
+  const uint8_t *at_, *end_;
   bool ok_ = true;
 };
 
-void ReadRecord(VarintReader& reader, const SegmentBounds& bounds, int64_t* record) {
-  const int64_t first = reader.Next(0, kBins), end = first + reader.Next(0, kBins - first);
-  int64_t& size = record[kSize];
-  for (int64_t bin = first; bin < end; ++bin) {
-    const bool is_outermost = bin == first || bin == end - 1;
-    size += record[bin] = reader.Next(is_outermost, kMostValues - size);
-  }
+PROBE_INLINE void ReadRecord(VarintReader& reader, const SegmentBounds& bounds, int64_t position,
+                             Columns& columns) {
+  const int64_t first = reader.Next(0, kBins), bins = reader.Next(0, kBins - first);
+  int64_t record[kRecordWidth], size = 0;
+  for (int64_t bin = 0; bin < bins; ++bin) size += record[bin] = reader.Next(0, kMostValues);
   int64_t unclassified = size;
+  // A size that is already too large, or an empty outermost bin, leaves no room for `zeros`.
+  if (bins && !(record[0] && record[bins - 1])) size = kMostValues + 1;
   for (int field = kZeros; field <= kInfs; ++field) {
     size += record[field] = reader.Next(0, kMostValues - size);
   }
+  record[kSize] = size;
   for (int field = kOverflow; field <= kSubnormal; ++field) {
     unclassified -= record[field] = reader.Next(0, unclassified);
   }
-  if (first == end) return;
-  const int64_t smallest = reader.Next(1, bounds.infinity - 1);
-  record[kMinKey] = MinKey(smallest);
-  record[kMaxKey] = reader.Next(smallest, bounds.infinity - 1);
-  for (int field = kSquares; bounds.version >= 2 && field < kRecordWidth; ++field) {
-    record[field] = reader.Next(0, kMostSquares) << kDroppedSquaresBits;
+  std::fill(record + kMinKey, record + kRecordWidth, 0);
+  if (bins) {
+    const int64_t smallest = reader.Next(1, bounds.infinity - 1);
+    record[kMinKey] = MinKey(smallest);
+    record[kMaxKey] = reader.Next(smallest, bounds.infinity - 1);
+    for (int field = kSquares; bounds.version >= 2 && field < kRecordWidth; ++field) {
+      record[field] = reader.Next(0, kMostSquares) << kDroppedSquaresBits;
+    }
   }
+  if (!reader.ok()) return;
+  for (int field = kBins; field < kRecordWidth; ++field) {
+    columns.at(field, position) = record[field];
+  }
+  columns.present[position] = true;
+  columns.first_bin[position] = first;
+  columns.bins[position] = bins;
+  columns.counts.insert(columns.counts.end(), record, record + bins);
 }
 
 }  // namespace
@@ -128,19 +149,25 @@ std::vector<std::string> Packer::Take() {
   return segments;
 }
 
-bool Unpack(std::string_view segment, const SegmentBounds& bounds, std::vector<int64_t>& positions,
-            std::vector<int64_t>& records) {
+bool Unpack(std::string_view segment, const SegmentBounds& bounds, Columns& columns) {
   VarintReader reader(segment);
   int64_t position = bounds.first_position;
-  for (int64_t least_delta = 0; !reader.done(); least_delta = 1) {
+  for (int64_t least_delta = 0; reader.ok() && !reader.done(); least_delta = 1) {
     position += reader.Next(least_delta, bounds.end_position - 1 - position);
-    int64_t record[kRecordWidth] = {};
-    ReadRecord(reader, bounds, record);
-    if (!reader.ok()) return false;
-    positions.push_back(position);
-    records.insert(records.end(), record, record + kRecordWidth);
+    ReadRecord(reader, bounds, position, columns);
   }
-  return true;
+  return reader.ok();
+}
+
+void AddCounts(const int64_t* __restrict counts, int64_t first_bin, int bins,
+               int64_t* __restrict histogram) {
+  if (0 <= first_bin && first_bin + bins <= kBins) {
+    for (int i = 0; i < bins; ++i) histogram[first_bin + i] += counts[i];
+    return;
+  }
+  for (int i = 0; i < bins; ++i) {
+    histogram[std::clamp<int64_t>(first_bin + i, 0, kBins - 1)] += counts[i];
+  }
 }
 
 }  // namespace probe::storage

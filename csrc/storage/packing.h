@@ -37,9 +37,29 @@ struct SegmentBounds {
   int64_t infinity;        // its magnitude, in the series' dtype
 };
 
-// Appends the segment's records and their positions. Returns false if it is malformed, or holds a
-// record that no scan could have given.
-bool Unpack(std::string_view segment, const SegmentBounds& bounds, std::vector<int64_t>& positions,
-            std::vector<int64_t>& records);
+// One series' records, with an entry for each step; zero where a step has none.
+struct Columns {
+  explicit Columns(int64_t steps)
+      : steps(steps),
+        fields((kRecordWidth - kBins) * steps),
+        present(steps),
+        first_bin(steps),
+        bins(steps) {}
+
+  int64_t& at(int field, int64_t position) { return fields[(field - kBins) * steps + position]; }
+
+  int64_t steps;
+  std::vector<int64_t> fields;  // those past the histogram, each for all steps
+  // Most of a histogram is empty, so only `bins` counts are kept, from `first_bin` on.
+  std::vector<uint8_t> present, first_bin, bins;
+  std::vector<int64_t> counts;
+};
+
+// Adds the segment's records, which must follow those already there. Returns false if it is
+// malformed, or holds a record that no scan could have given.
+bool Unpack(std::string_view segment, const SegmentBounds& bounds, Columns& columns);
+
+// Adds `bins` counts to a whole histogram, from `first_bin` on. The end bins take all beyond them.
+void AddCounts(const int64_t* counts, int64_t first_bin, int bins, int64_t* histogram);
 
 }  // namespace probe::storage

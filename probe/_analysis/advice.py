@@ -11,10 +11,9 @@ import numpy as np
 
 from probe._analysis import names
 from probe._analysis.cast import highest_bits, range_error
-from probe._analysis.reading import histories
-from probe._analysis.spectrum import Spectra, Spectrum
+from probe._analysis.reading import tracks
+from probe._analysis.spectrum import Spectra, Spectrum, noise_in
 from probe._analysis.thresholds import (
-    BIAS_NOISE,
     FLUSHED_HEADROOM_BITS,
     HEADROOM_BITS,
     STARVED_GRADIENT,
@@ -78,13 +77,14 @@ class ScaleAdvice:
 def advise_scale(run: RunData, target: str | None) -> ScaleAdvice:
     format = target_format(run.target if target is None else target)
     spectra = Spectra(run)
-    for name, history in histories(run, "weighing loss scales"):
+    for name, history in tracks(run, "weighing loss scales"):
         spectra.add(name, history)
     return advise(spectra, format)
 
 
 def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
-    tensors = _without_noise([tensor for tensor in spectra.tensors if tensor.peak])
+    noise = noise_in(spectra.tensors)
+    tensors = [tensor for tensor in spectra.tensors if tensor.peak and tensor.name not in noise]
     gradients = [tensor for tensor in tensors if is_scaled(tensor.name)]
     caveats = _caveats(spectra)
     if flushed_below := _flushed_below(spectra, gradients):
@@ -128,12 +128,6 @@ def _safe_bits(gradients: list[Spectrum], target: Format, top: int) -> np.ndarra
     flushed = np.array([zones.counts(total, n)[0] for n in bits]) / total.sum()
     is_accurate = _errors(gradients, target, bits) <= TOLERATED_ERROR
     return bits[is_accurate & (flushed <= flushed.min(initial=1) + TOLERATED_ERROR)]
-
-
-def _without_noise(tensors: list[Spectrum]) -> list[Spectrum]:
-    """Without the biases whose true gradient is zero, and which hold only rounding noise."""
-    largest = max((t.peak for t in tensors if role_of(t.name) is Role.GRADIENT), default=0)
-    return [t for t in tensors if not (names.is_bias(t.name) and t.peak < BIAS_NOISE * largest)]
 
 
 def _flushed_below(spectra: Spectra, gradients: list[Spectrum]) -> float | None:

@@ -14,14 +14,18 @@ from probe._analysis import names
 from probe._analysis.cast import ENERGY
 from probe._analysis.matching import match
 from probe._analysis.reading import usable_scale, with_progress
-from probe._analysis.thresholds import BIAS_NOISE
+from probe._analysis.thresholds import (
+    BIAS_NOISE,
+    ESTIMATED_NORM_ERROR,
+    ESTIMATED_NORM_VALUES,
+    NORM_ERROR,
+)
 from probe._core.record import EXPONENTS
 from probe._core.roles import Role, is_scaled, role_of
+from probe._core.stats import History
 from probe._core.text import counted, number, printable, table
 from probe._storage.run_data import RunData
 
-# Under this many values, one crossing into the next bin moves the estimated norm too far.
-_NORM_VALUES = 256
 _ROWS_SHOWN = 30
 
 
@@ -30,7 +34,7 @@ class Difference:
     """One tensor in both runs. `step` is where they first part; None if they never do.
 
     The figures are unscaled, b's over a's, at that step or else at the first one compared.
-    `largest_ratio` is exact, and `norm_ratio` is estimated from the exponents.
+    `norm_ratio` is estimated from the exponents if either run is of format version 1.
     """
 
     name: str
@@ -81,12 +85,16 @@ def compare_runs(a: RunData, b: RunData, tolerance: float) -> Comparison:
             f"and b has {b.names[:3]}"
         )
 
-    differences = []
+    # If one run has no norms, both are estimated, so that the estimates' errors cancel.
+    is_estimate, differences = not (a.has_norms and b.has_norms), []
     floor, largest = np.zeros((2, len(steps)))
     for name in with_progress(list(pairs), "comparing", a):
-        ours, theirs = _measure(a, name, in_a), _measure(b, pairs[name], in_b)
+        ours = _measure(a, name, in_a, is_estimate)
+        theirs = _measure(b, pairs[name], in_b, is_estimate)
         is_noise = (np.maximum(ours.largest, theirs.largest) < floor) & names.is_bias(name)
-        differences.append(_differ(name, pairs[name], ours, theirs, steps, is_noise, tolerance))
+        differences.append(
+            _differ(name, pairs[name], ours, theirs, steps, is_noise, tolerance, is_estimate)
+        )
         if role_of(name) is Role.GRADIENT:
             # Far below the rest, a bias's gradient is rounding noise.
             np.maximum(largest, ours.largest, out=largest)
@@ -109,7 +117,7 @@ def _span(run: RunData) -> str:
 
 
 def _size(run: RunData, name: str) -> int:
-    return int(run[name].size.max(initial=0))
+    return int(run.track(name).size.max(initial=0))
 
 
 def _unmatched(run: RunData, matched: set[str], other: RunData) -> tuple[str, ...]:
@@ -118,21 +126,25 @@ def _unmatched(run: RunData, matched: set[str], other: RunData) -> tuple[str, ..
     return tuple(n for n in run.names if n not in matched and role_of(n) in roles)
 
 
-def _measure(run: RunData, name: str, chosen: np.ndarray) -> _Measures:
-    history = run[name]
+def _measure(run: RunData, name: str, chosen: np.ndarray, is_estimate: bool) -> _Measures:
+    track = run.track(name)
     scale = usable_scale(run) if is_scaled(name) else 1.0
-    # The largest value is known exactly, which makes the norm of a scalar exact.
-    top = np.clip(np.frexp(history.max_abs)[1] - 1, EXPONENTS[0], EXPONENTS[-1]) - EXPONENTS[0]
-    rest = np.einsum("sb,b->s", history.histogram, ENERGY) - ENERGY[top] * (history.max_abs > 0)
     measures = _Measures(
-        history.present,
-        history.nans + history.infs > 0,
-        history.max_abs / scale,
-        np.hypot(np.sqrt(np.maximum(rest, 0)), history.max_abs) / scale,
-        history.zeros / np.maximum(history.size, 1),
-        history.size - history.zeros,
+        track.present,
+        track.nans + track.infs > 0,
+        track.max_abs / scale,
+        (_estimated_norm(track.history()) if is_estimate else track.norm) / scale,
+        track.zeros / np.maximum(track.size, 1),
+        track.size - track.zeros,
     )
     return _Measures(*(column[chosen] for column in measures))
+
+
+def _estimated_norm(history: History) -> np.ndarray:
+    """Knowing the largest value makes a scalar's norm exact."""
+    top = np.clip(np.frexp(history.max_abs)[1] - 1, EXPONENTS[0], EXPONENTS[-1]) - EXPONENTS[0]
+    rest = np.einsum("sb,b->s", history.histogram, ENERGY) - ENERGY[top] * (history.max_abs > 0)
+    return np.hypot(np.sqrt(np.maximum(rest, 0)), history.max_abs)
 
 
 def _ratio(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
@@ -148,6 +160,7 @@ def _differ(
     steps: np.ndarray,
     is_noise: np.ndarray,
     tolerance: float,
+    is_estimate: bool,
 ) -> Difference:
     largest, norm = _ratio(ours.largest, theirs.largest), _ratio(ours.norm, theirs.norm)
     values = np.minimum(ours.values, theirs.values)
@@ -156,6 +169,9 @@ def _differ(
     def is_far(ratio: np.ndarray, margin: float) -> np.ndarray:
         return judged & ((ratio > 1 + margin) | (ratio < 1 / (1 + margin)))
 
+    is_norm_far = is_far(norm, tolerance + (ESTIMATED_NORM_ERROR if is_estimate else NORM_ERROR))
+    if is_estimate:
+        is_norm_far &= values >= ESTIMATED_NORM_VALUES
     reasons = {
         "missing in a": theirs.present & ~ours.present,
         "missing in b": ours.present & ~theirs.present,
@@ -163,9 +179,7 @@ def _differ(
         "non-finite in b": theirs.nonfinite & ~ours.nonfinite,
         "all zero in a": judged & (ours.largest == 0) & (theirs.largest > 0),
         "all zero in b": judged & (theirs.largest == 0) & (ours.largest > 0),
-        # The estimate of the norm has an error of its own, even for equal values.
-        "size": is_far(largest, tolerance)
-        | (is_far(norm, tolerance + 0.1) & (values >= _NORM_VALUES)),
+        "size": is_far(largest, tolerance) | is_norm_far,
         "zeros": judged & (np.abs(ours.zeros - theirs.zeros) > tolerance),
     }
     parted = np.any(list(reasons.values()), axis=0)
@@ -182,8 +196,8 @@ def _differ(
 
 
 def _rank(difference: Difference) -> tuple[float, bool, float]:
-    ratio = difference.largest_ratio
-    distance = abs(math.log(ratio)) if ratio else math.inf
+    ratios = (difference.largest_ratio, difference.norm_ratio)
+    distance = max(abs(math.log(ratio)) if ratio else math.inf for ratio in ratios)
     step = math.inf if difference.step is None else difference.step
     return step, difference.reason in ("size", "zeros"), -distance
 
@@ -225,7 +239,7 @@ def _describe(comparison: Comparison) -> str:
         first, together = gradients[0], sum(d.step == comparison.step for d in gradients)
         how = {
             "size": f"whose largest value in b is {_times(first.largest_ratio)} that in a, and "
-            f"whose norm is about {_times(first.norm_ratio)}",
+            f"whose norm is {_times(first.norm_ratio)}",
             "zeros": f"which is {first.zeros[0]:.0%} zeros in a and {first.zeros[1]:.0%} in b",
         }.get(first.reason, f"which is {first.reason}")
         lines = [

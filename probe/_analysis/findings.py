@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from probe._analysis.completeness import shortcomings
-from probe._analysis.reading import histories
+from probe._analysis.reading import tracks
 from probe._analysis.rules.growth import growth
 from probe._analysis.rules.non_finite import non_finite
 from probe._analysis.rules.skips import skips
@@ -18,7 +18,7 @@ _RULES = (non_finite, skips, growth, small_gradients, missing_gradients)
 
 def find(run: RunData) -> Findings:
     survey = Survey(run)
-    for name, history in histories(run, "looking for problems"):
+    for name, history in tracks(run, "looking for problems"):
         survey.add(name, history)
     return conclude(survey)
 

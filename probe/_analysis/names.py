@@ -16,8 +16,10 @@ def is_bias(name: str) -> bool:
 def place(name: str) -> Cause:
     role, path = role_of(name), path_of(name)
     if role is Role.ACTIVATION:
-        return Cause(layer=path)
-    return variables([name]) if role is Role.GRADIENT else Cause(stage=f"{role.noun} {path}")
+        return Cause(layer=path, tensor=name)
+    if role is Role.GRADIENT:
+        return variables([name])
+    return Cause(stage=f"{role.noun} {path}", tensor=name)
 
 
 def variables(names: Sequence[str]) -> Cause:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from probe._analysis.reading import usable_scale
-from probe._core.roles import Role, role_of
-from probe._core.stats import History
+from probe._core.roles import Role, path_of, role_of
+from probe._core.stats import Measures
 from probe._storage.run_data import RunData
 
 
@@ -18,7 +18,7 @@ class GradientNorm:
         self._scaled = np.zeros(len(run.steps))
         self._is_known = np.zeros(len(run.steps), bool)
 
-    def add(self, name: str, history: History) -> None:
+    def add(self, name: str, history: Measures) -> None:
         if role_of(name) is Role.GRADIENT:
             self._scaled = np.hypot(self._scaled, history.norm)
             self._is_known |= history.present
@@ -30,7 +30,15 @@ class GradientNorm:
         return np.where(is_sound, self._scaled / usable_scale(self._run), np.nan)
 
 
-def update_ratio(update: History, weight: History) -> np.ndarray:
+def update_ratio(update: Measures, weight: Measures) -> np.ndarray:
     """The norm of a variable's change, over that of the variable."""
     is_known = update.present & weight.present & (weight.norm > 0)
     return np.divide(update.norm, weight.norm, out=np.full(len(is_known), np.nan), where=is_known)
+
+
+def update_ratios(run: RunData, name: str, history: Measures) -> np.ndarray:
+    """`update_ratio` of the tensor `name`, whose weight it reads; NaN if it is no update."""
+    weight = Role.WEIGHT.named(path_of(name))
+    if role_of(name) is Role.UPDATE and weight in run:
+        return update_ratio(history, run.track(weight))
+    return np.full(len(run.steps), np.nan)

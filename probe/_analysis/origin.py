@@ -33,9 +33,8 @@ def _forward_origin(survey: Survey, index: int) -> FirstSpoilt | None:
         return None
     while at and layers[at - 1].is_nonfinite(index):
         at -= 1
-    return FirstSpoilt(
-        layers[at], Cause(layer=path_of(layers[at].name), stage="forward pass"), is_forward=True
-    )
+    cause = names.place(layers[at].name)._replace(stage="forward pass")
+    return FirstSpoilt(layers[at], cause, is_forward=True)
 
 
 def backward_origin(
@@ -48,7 +47,9 @@ def backward_origin(
             continue
         layer = f"layer {path_of(tap.name)}"
         if is_spoilt(tap):
-            return FirstSpoilt(tap, Cause(stage=f"backward pass, from {source} into {layer}"))
+            return FirstSpoilt(
+                tap, Cause(stage=f"backward pass, from {source} into {layer}", tensor=tap.name)
+            )
         source = layer
     spoilt = [tensor for tensor in survey.of_role(Role.GRADIENT) if is_spoilt(tensor)]
     if not spoilt:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from probe._analysis import names
 from probe._analysis.failure import find_failure, sound_steps
-from probe._analysis.reading import scale_exponents, sums, usable_scale
-from probe._core.roles import is_scaled
-from probe._core.stats import History
+from probe._analysis.reading import scale_exponents, usable_scale
+from probe._analysis.thresholds import BIAS_NOISE
+from probe._core.roles import Role, is_scaled, role_of
 from probe._storage.run_data import RunData
+from probe._storage.track import Track
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,19 @@ class Spectra:
         self.sound = sound_steps(run, self.failure)
         self.scale = usable_scale(run)
         self.tensors: list[Spectrum] = []
-        self._exponents = scale_exponents(run)
+        self._unscaling = -scale_exponents(run)
         is_late = np.cumsum(self.sound) > 0.9 * self.sound.sum()
-        self._starts = np.flatnonzero(np.diff(self.sound + 2 * is_late, prepend=-1))
-        self._kept, self._late = self.sound[self._starts], (self.sound & is_late)[self._starts]
+        self._rows = np.where(self.sound, is_late, -1)
 
-    def add(self, name: str, history: History) -> None:
+    def add(self, name: str, track: Track) -> None:
         scaled = is_scaled(name)
-        parts = sums(history.histogram, self._starts, self._exponents * scaled)
-        whole, late = parts[self._kept].sum(axis=0), parts[self._late].sum(axis=0)
-        peaks = history.max_abs / self.scale if scaled else history.max_abs
-        peak = float(peaks[self.sound].max(initial=0))
-        self.tensors.append(Spectrum(name, whole, late, peak))
+        early, late = track.histograms(self._rows, 2, self._unscaling if scaled else None)
+        peaks = track.max_abs / self.scale if scaled else track.max_abs
+        peak = float(peaks.max(initial=0, where=self.sound))
+        self.tensors.append(Spectrum(name, early + late, late, peak))
+
+
+def noise_in(tensors: list[Spectrum]) -> set[str]:
+    """The biases whose true gradient is zero, and which hold only rounding noise."""
+    largest = max((t.peak for t in tensors if role_of(t.name) is Role.GRADIENT), default=0)
+    return {t.name for t in tensors if names.is_bias(t.name) and t.peak < BIAS_NOISE * largest}

@@ -12,11 +12,9 @@ from probe._analysis.reading import usable_scale
 from probe._analysis.thresholds import RECENT_STEPS, STARVED_GRADIENT, STARVED_TAP
 from probe._analysis.trend import Climb, find_climb
 from probe._core.formats import TARGETS, Format
-from probe._core.record import EXPONENTS
 from probe._core.roles import Role, is_scaled, role_of
-from probe._core.stats import History
-from probe._core.zones import Zones
 from probe._storage.run_data import RunData
+from probe._storage.track import Track
 
 _STARVED_QUANTA = {Role.GRADIENT: STARVED_GRADIENT, Role.ACTIVATION_GRADIENT: STARVED_TAP}
 
@@ -86,7 +84,7 @@ class Survey:
     def of_role(self, role: Role) -> list[Tensor]:
         return [tensor for tensor in self.tensors if role_of(tensor.name) is role]
 
-    def add(self, name: str, history: History) -> None:
+    def add(self, name: str, history: Track) -> None:
         present = history.present & (history.size > 0)
         is_zero = present & (history.zeros == history.size)
         sound = np.flatnonzero(self.sound & present)
@@ -113,7 +111,7 @@ class Survey:
         if role_of(name) in self.pools:
             self._pool(name, history, present, is_zero)
 
-    def _pool(self, name: str, history: History, present: np.ndarray, is_zero: np.ndarray) -> None:
+    def _pool(self, name: str, history: Track, present: np.ndarray, is_zero: np.ndarray) -> None:
         pool, smallest = self.pools[role_of(name)], self.format.min_subnormal
         values = history.size - history.zeros - history.nans - history.infs
         small = self._below_normal(history)
@@ -132,10 +130,10 @@ class Survey:
         pool.piled += judged & (2 * small > values)
         pool.starved += judged & (history.max_abs < smallest * _STARVED_QUANTA[role_of(name)])
 
-    def _below_normal(self, history: History) -> np.ndarray:
+    def _below_normal(self, history: Track) -> np.ndarray:
         if self.format.name == self.run.target:
             return history.underflow + history.subnormal
-        return history.histogram[:, Zones.of(self.format).normal > EXPONENTS].sum(axis=1)
+        return history.count_below(self.format.min_exponent)
 
 
 def _format_at_risk(run: RunData) -> Format:

@@ -84,6 +84,13 @@ PLAN_LAYER_ERROR = 0.1
 PLAN_HEADROOM = 4
 """Other batches may give values this many times larger: inputs twice as large, once squared."""
 
+# Comparing runs
+
+NORM_ERROR = 2e-4
+"""Each of two norms of the same values is within 1e-4 of the truth."""
+ESTIMATED_NORM_ERROR, ESTIMATED_NORM_VALUES = 0.1, 256
+"""Of a norm estimated from exponents. With fewer values, one that changes bin moves it further."""
+
 # Replays
 
 HARMFUL, NOTICEABLE = 0.25, 0.05

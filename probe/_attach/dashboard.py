@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from probe._recording.live_run import LiveRun
-from probe._report.tensorboard import LiveEvents
+from probe._report.tensorboard.live import LiveEvents
 
 _SECONDS_BETWEEN = 1.0
 

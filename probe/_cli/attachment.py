@@ -16,7 +16,7 @@ from probe._core.text import counted
 from probe._core.warn import WarnOnce
 from probe._findings.errors import NumericsError
 from probe._recording.options import check_options
-from probe._report.report_text import summary
+from probe._report.text.report import summary
 from probe._run import data_of
 from probe._storage.folder import run_number, runs_in
 from probe._storage.reader import read_streams

@@ -9,7 +9,7 @@ import sys
 from probe._analysis.completeness import shortcomings
 from probe._cli.quiet import without_damage_warnings
 from probe._core.text import printable
-from probe._report.report_json import to_json
+from probe._report.json import to_json
 from probe._run import compare, data_of, load
 
 HELP = "show where two runs' gradients differ"

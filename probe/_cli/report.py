@@ -5,25 +5,27 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import shutil
+import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 from probe._cli.quiet import without_damage_warnings
+from probe._cli.watch import follow
 from probe._core.paths import local_path
 from probe._core.text import counted
 from probe._findings.finding import SEVERITIES, Finding
-from probe._report.report import Report, make_report
-from probe._report.report_json import report_fields, to_json
-from probe._report.report_text import report_text
+from probe._report.json import report_fields, to_json
+from probe._report.model.report import Report, make_report
+from probe._report.text.fitting import terminal_width
+from probe._report.text.headline import latest
+from probe._report.text.report import ROWS, report_text
 from probe._storage.folder import find_runs, run_number
 from probe._storage.reader import read_streams
 from probe._storage.run_data import RunData
 
 HELP = "print a run's findings and the tensors most at risk"
-_ROWS, _RUNS_LISTED = 12, 8
-_PIPE_WIDTH, _NARROWEST = 120, 32
+_RUNS_LISTED, _PIPE_WIDTH = 8, 120
 _ALWAYS_FAILING = ("empty-run", "damaged-log")
 
 
@@ -33,8 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--run", help="which run of several, by its number or label (default: the newest)"
     )
     parser.add_argument("--all", action="store_true", help="list every tensor")
+    parser.add_argument(
+        "--watch", action="store_true", help="follow a run that is being recorded, until it ends"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.add_argument("--html", metavar="FILE", help="write a self-contained page")
+    parser.add_argument(
+        "--html", metavar="FILE", help="write a page to explore, which works offline"
+    )
     parser.add_argument("--tensorboard", metavar="DIR", help="write TensorBoard events")
     parser.add_argument(
         "--fail-on",
@@ -46,24 +53,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     args.html = args.html and local_path(args.html, "--html")
     args.tensorboard = args.tensorboard and local_path(args.tensorboard, "--tensorboard")
+    if args.watch and args.tensorboard:
+        raise ValueError("--watch cannot write events; record with tensorboard= to follow a run")
     with without_damage_warnings():
-        folders = find_runs(args.logdir)
-        folder = _choose(folders, args.run)
-        report = _make_and_write(RunData(read_streams(folder)), args)
-        number = run_number(folder)
-        if args.json:
-            print(to_json({**report_fields(report), "run": number, "runs": len(folders)}))
+        if args.watch:
+            try:
+                report = follow(local_path(args.logdir, "logdir"), lambda: _report(args))
+            except KeyboardInterrupt:
+                return 128 + signal.SIGINT
         else:
-            choice = ""
-            if len(folders) > 1:
-                choice = f"This is run {number} of the {len(folders)} here; choose with --run. "
-                choice += _listing(folders)
-            width = max(shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns, _NARROWEST)
-            rows = None if args.all else _ROWS
-            print(
-                report_text(report, width=width, colour=_wants_colour(), rows=rows, choice=choice)
-            )
+            report, text = _report(args)
+            print(text)
     return int(bool(args.fail_on) and any(_fails(f, args.fail_on) for f in report.findings))
+
+
+def _report(args: argparse.Namespace) -> tuple[Report, str]:
+    folders = find_runs(args.logdir)
+    folder = _choose(folders, args.run)
+    report = _make_and_write(RunData(read_streams(folder)), args)
+    number = run_number(folder)
+    if args.json:
+        fields = {**report_fields(report), "run": number, "runs": len(folders)}
+        return report, to_json(fields, compact=args.watch)
+    lead = [latest(report)] * args.watch
+    if len(folders) > 1:
+        lead += [f"This is run {number} of the {len(folders)} here; choose with --run."]
+        lead += [_listing(folders)]
+    return report, report_text(
+        report,
+        width=terminal_width(_PIPE_WIDTH),
+        colour=_wants_colour(),
+        rows=None if args.all else ROWS,
+        lead=" ".join(filter(None, lead)),
+    )
 
 
 def _fails(finding: Finding, fail_on: str) -> bool:
@@ -75,11 +97,11 @@ def _make_and_write(run: RunData, args: argparse.Namespace) -> Report:
     with contextlib.ExitStack() as stack:
         outputs: list[tuple[Path, Any]] = []
         if args.html:
-            from probe._report.page import Page
+            from probe._report.html.page import Page
 
             outputs.append((args.html, Page(run, args.html)))
         if args.tensorboard:
-            from probe._report.tensorboard import Export
+            from probe._report.tensorboard.export import Export
 
             export = stack.enter_context(contextlib.closing(Export(run, args.tensorboard)))
             outputs.append((args.tensorboard, export))

@@ -22,9 +22,12 @@ many bits, and of huge ones scaled down."""
 
 
 def norms(records: np.ndarray) -> np.ndarray:
-    roots = np.sqrt(records[..., SQUARES:].view(np.float64))
+    """Like `extremes`, it reads only the end of each record, so the histogram may be left off."""
+    squares = records[..., SQUARES - WIDTH :].view(np.float64)
+    if not squares[..., 1:].any():
+        return np.sqrt(squares[..., 0])
     with np.errstate(over="ignore", under="ignore"):
-        return np.hypot.reduce(np.ldexp(roots, [0, -SQUARES_SHIFT, SQUARES_SHIFT]), axis=-1)
+        return np.hypot.reduce(np.ldexp(np.sqrt(squares), [0, -SQUARES_SHIFT, SQUARES_SHIFT]), -1)
 
 
 def merge(records: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -42,8 +45,8 @@ def agree(a: np.ndarray, b: np.ndarray) -> bool:
 
 def extremes(records: np.ndarray, dtype: int) -> tuple[np.ndarray, np.ndarray]:
     """The smallest and largest finite non-zero absolute values as float64; 0.0 where none."""
-    largest = records[..., MAX_KEY]
-    smallest = np.where(largest != 0, MIN_KEY_BASE - records[..., MIN_KEY], 0)
+    largest = records[..., MAX_KEY - WIDTH]
+    smallest = np.where(largest != 0, MIN_KEY_BASE - records[..., MIN_KEY - WIDTH], 0)
     return _values(smallest, dtype), _values(largest, dtype)
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,8 +65,8 @@ def stats_from_records(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class History:
-    """The fields of `Stats`, each with a leading step axis. They are zero where not `present`."""
+class Measures:
+    """All of a `History` but its histogram."""
 
     size: np.ndarray
     zeros: np.ndarray
@@ -76,58 +75,17 @@ class History:
     overflow: np.ndarray
     underflow: np.ndarray
     subnormal: np.ndarray
-    histogram: np.ndarray
     min_abs: np.ndarray
     max_abs: np.ndarray
     norm: np.ndarray
     present: np.ndarray
 
+
+@dataclass(frozen=True, eq=False, repr=False)
+class History(Measures):
+    """The fields of `Stats`, each with a leading step axis. They are zero where not `present`."""
+
+    histogram: np.ndarray
+
     def __repr__(self) -> str:
         return f"<History: data at {self.present.sum():,} of {len(self.present):,} steps>"
-
-
-def history_from_records(
-    steps: int, positions: np.ndarray, records: np.ndarray, dtype: int
-) -> History:
-    """`positions` are increasing indices into `steps` steps, one for each record."""
-    present = np.zeros(steps, bool)
-    present[positions] = True
-    if len(positions) < steps:
-        records, sparse = np.zeros((steps, record.WIDTH), np.int64), records
-        records[positions] = sparse
-    # Copied, so that keeping one count does not keep the histogram.
-    tail = records[:, record.BINS :].T.copy()
-    counts = dict(zip(record.COUNTS, tail, strict=False))
-    smallest, largest = record.extremes(records, dtype)
-    histogram = records[:, : record.BINS]
-    return History(
-        **counts,
-        histogram=histogram,
-        min_abs=smallest,
-        max_abs=largest,
-        norm=record.norms(records),
-        present=present,
-    )
-
-
-def merge_histories(histories: Iterable[History], steps: int) -> History:
-    """What scanning the tensors as one would have given."""
-    merged = None
-    for history in histories:
-        merged = history if merged is None else _merge(merged, history)
-    if merged is None:
-        return history_from_records(steps, np.zeros(0, int), np.zeros((0, record.WIDTH), int), 0)
-    return merged
-
-
-def _merge(a: History, b: History) -> History:
-    sums = {name: getattr(a, name) + getattr(b, name) for name in (*record.COUNTS, "histogram")}
-    both = (a.min_abs > 0) & (b.min_abs > 0)
-    return dataclasses.replace(
-        a,
-        **sums,
-        min_abs=np.where(both, np.minimum(a.min_abs, b.min_abs), a.min_abs + b.min_abs),
-        max_abs=np.maximum(a.max_abs, b.max_abs),
-        norm=np.hypot(a.norm, b.norm),
-        present=a.present | b.present,
-    )

@@ -50,6 +50,8 @@ class Cause(NamedTuple):
     replicas: tuple[int, ...] = ()
     then: str = ""
     """Where the damage goes on to."""
+    tensor: str = ""
+    """The recorded tensor in which it shows best. It is not printed."""
 
     def __str__(self) -> str:
         labelled = {

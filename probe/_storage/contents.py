@@ -85,6 +85,7 @@ _ABOUT: dict[str, Check] = {
     "label": _is_text,
     "compute_dtype": _optional(_is_text),
     "scale_is_measured": _one_of(True, False),
+    "layers": _list_of(_tuple_of(_is_text, _is_text)),
     "replica": _whole(MOST_REPLICAS),
     "replicas": _whole(MOST_REPLICAS + 1),
 }

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import difflib
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from probe._core.formats import dtype_code
-from probe._core.stats import History, history_from_records, merge_histories
+from probe._core.stats import History
 from probe._findings.finding import Findings, from_fields
 from probe._storage import chunks
 from probe._storage.stream import Stream
+from probe._storage.track import Track, merge_tracks, track_of
 
 
 class RunData:
@@ -22,6 +25,8 @@ class RunData:
     """The narrowest dtype that the model computes in, if that is known."""
     scale_is_measured: bool
     """By probe's own loss scaler, for which no scale is odd."""
+    layer_paths: dict[str, str]
+    """The whole path of each tapped layer, by the end of it that names its tensors."""
     has_loss: np.ndarray
     optimizer_skips: np.ndarray
     """True where the optimizer is one that skips a non-finite step."""
@@ -36,8 +41,10 @@ class RunData:
         self.label = about.get("label", "")
         self.compute_dtype = about.get("compute_dtype")
         self.scale_is_measured = about.get("scale_is_measured", False)
+        self.layer_paths = dict(about.get("layers", ()))
         self.replicas = [_replica_of(stream) for stream in self.streams]
         self.dropped = max(stream.dropped for stream in self.streams)
+        self.has_norms = all(stream.version >= 2 for stream in self.streams)
         self.is_unfinished = any(stream.is_unfinished for stream in self.streams)
         self.missing_replicas = [r for stream in self.streams for r in stream.missing_replicas]
 
@@ -78,21 +85,34 @@ class RunData:
         self.applied = ~skipped
 
     def __getitem__(self, name: str) -> History:
+        return self.track(name).history()
+
+    def track(self, name: str) -> Track:
         if name not in self._series:
             close = difflib.get_close_matches(str(name), self.names, cutoff=0.4)
             hint = f"did you mean {' or '.join(map(repr, close))}?" if close else "see run.names"
             raise KeyError(f"this run has no tensor {name!r}; {hint}")
-        history = merge_histories(self._parts(name), len(self.steps))
-        if any(stream.version < 2 for stream in self.streams):
-            history.norm[:] = np.nan
-        return history
+        track = merge_tracks(list(self._parts(name)), len(self.steps))
+        if not self.has_norms:
+            track.norm[:] = np.nan
+        return track
 
-    def _parts(self, name: str) -> Iterator[History]:
+    def _parts(self, name: str) -> Iterator[Track]:
         for index, number, dtype in self._series[name]:
             if dtype is not None:
-                at, records = self.streams[index].records(number)
-                positions, code = self._positions[index][at], dtype_code(dtype, name)
-                yield history_from_records(len(self.steps), positions, records, code)
+                columns, code = self.streams[index].records(number), dtype_code(dtype, name)
+                yield track_of(len(self.steps), self._positions[index], columns, code)
+
+    def part(self, wanted: np.ndarray) -> RunData:
+        """The steps marked in `wanted`, and some near them, as a run that is quicker to read."""
+        marked = np.append(0, np.cumsum(wanted))
+        streams = []
+        for stream, positions in zip(self.streams, self._positions, strict=True):
+            edges = stream.chunk_edges()
+            has_some = marked[positions[edges[1:] - 1] + 1] > marked[positions[edges[:-1]]]
+            kept = list(itertools.compress(stream.chunks, has_some))
+            streams.append(dataclasses.replace(stream, chunks=kept))
+        return RunData(streams)
 
     def dtype(self, name: str) -> str | None:
         """The dtype a tensor was recorded in; None for a variable that never had a gradient."""

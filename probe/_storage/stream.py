@@ -15,6 +15,7 @@ from probe._core.warn import warn
 from probe._storage import chunks
 from probe._storage.chunks import Chunk
 from probe._storage.contents import ImpossibleContents
+from probe._storage.track import Columns
 
 
 @dataclass
@@ -41,30 +42,31 @@ class Stream:
     def step_table(self) -> np.ndarray:
         return np.frombuffer(b"".join(chunk.step_table for chunk in self.chunks), chunks.STEP)
 
-    def records(self, series: int) -> tuple[np.ndarray, np.ndarray]:
-        """A series' records, and their positions in `step_table()`."""
+    def chunk_edges(self) -> np.ndarray:
+        """The position of each chunk's first step in `step_table()`, and then its length."""
+        return np.cumsum([0, *(chunk.steps for chunk in self.chunks)])
+
+    def records(self, series: int) -> Columns:
+        """A series' records, with an entry for each step of `step_table()`."""
         name, dtype = self.series[series]
-        segments, spans, position = [], [], 0
+        segments = []
         for source, group in itertools.groupby(self.chunks, lambda chunk: chunk.source):
             with source.reading() as read:
                 for chunk in group:
-                    segment = chunks.segment(chunk, read, series)
-                    if segment is None:
+                    if (segment := chunks.segment(chunk, read, series)) is None:
                         self.report(f"{source.name}: some records of {name!r} are corrupt")
-                    elif segment:
-                        segments.append(segment)
-                        spans.append((position, position + chunk.steps))
-                    position += chunk.steps
+                    segments.append(segment or b"")
         infinity = infinity_magnitude(SOURCES[dtype_code(str(dtype), name)])
+        unpack = load_module("_core").unpack
         try:
-            positions, rows = load_module("_core").unpack(segments, spans, self.version, infinity)
+            present, fields, *histograms = unpack(
+                segments, self.chunk_edges(), self.version, infinity
+            )
         except ValueError:
             where = self.chunks[0].source.name
             raise ImpossibleContents(where, f"it has an impossible record of {name!r}") from None
-        rows = rows.reshape(-1, record.WIDTH)
-        if self.version < 2:
-            rows.view(np.float64)[:, record.SQUARES] = np.nan
-        return positions, rows
+        fields = fields.reshape(record.WIDTH - record.BINS, len(present))
+        return Columns(present.view(bool), fields, *histograms)
 
     def report(self, damage: str) -> None:
         if damage not in self.damage:

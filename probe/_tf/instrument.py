@@ -126,6 +126,8 @@ class Instrument:
             info = target.recorder.sites.runs[run]
             if "compute_dtype" not in info.about:
                 info.about = {**info.about, "compute_dtype": keras_parts.compute_dtype(self.model)}
+            if self._layers.paths:
+                info.about = {**info.about, "layers": self._layers.paths}
             used = self.scalings.take_scale(optimizer)
             scaling, peaks = loss_scale_of(optimizer), peaks_of(optimizer)
             if peaks and "scale_is_measured" not in info.about:

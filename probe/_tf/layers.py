@@ -43,6 +43,8 @@ class LayerTaps:
         self._unsettled: list[_Label] = []
         self._taken: set[str] = set()
         self._calls = _Calls()
+        self.paths: tuple[tuple[str, str], ...] = ()
+        """Each tapped layer's name, and its whole path."""
 
     def call(self, method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An interceptor for Layer.__call__."""
@@ -96,6 +98,7 @@ class LayerTaps:
             choices = itertools.chain(unique, ends[label][-1:], numbered)
             label.name = next(name for name in choices if name not in self._taken)
             self._taken.add(label.name)
+        self.paths += tuple((str(x), "/".join(x.path)) for x in labels if x.is_tapped)
 
 
 def _ends(path: tuple[str, ...]) -> list[str]:

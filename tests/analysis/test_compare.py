@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -66,7 +67,7 @@ def test_the_step_the_layer_and_the_amount(tmp_path):
     assert (comparison.step, comparison.steps_compared, second.step) == (7, 15, None)
     assert (first.name, first.name_b) == ("grad/m/dense_1/kernel", "grad/m_1/dense_2/kernel")
     assert first.largest_ratio == pytest.approx(3)
-    assert first.norm_ratio == pytest.approx(3, rel=0.05)
+    assert first.norm_ratio == pytest.approx(3, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -116,3 +117,20 @@ def test_the_command(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["step"] == 3
     assert main([*command[:2], str(tmp_path / "absent")]) == 2
     assert "does not exist" in capsys.readouterr().err
+
+
+def test_true_norms_show_what_the_exponents_hide(tmp_path):
+    a, b = (
+        write_run(tmp_path, {"grad/w": lambda step, v=value: [1.9] + [v] * 20}, steps=2)
+        for value in (1.0, 1.5)
+    )
+    (difference,) = probe.compare(a, b).tensors
+    assert (difference.step, difference.largest_ratio) == (0, 1)
+    assert difference.norm_ratio == pytest.approx(((1.9**2 + 45) / (1.9**2 + 20)) ** 0.5, rel=1e-5)
+
+
+def test_a_run_of_format_1_has_its_norms_estimated():
+    saved = Path(__file__).parents[1] / "storage" / "saved"
+    comparison = probe.compare(saved / "v1", saved / "v2")
+    assert comparison.step is None
+    assert {d.norm_ratio for d in comparison.tensors if d.name.startswith("grad")} == {1}

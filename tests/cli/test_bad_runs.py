@@ -11,7 +11,7 @@ import pytest
 import probe
 from probe._cli.main import main
 from probe._recording.options import check_options
-from probe._report.report_text import summary
+from probe._report.text.report import summary
 from probe._run import data_of
 from tests.storage.logs import Log, file_in
 

@@ -84,14 +84,27 @@ std::string Mutated(std::string bytes) {
   return bytes;
 }
 
+std::vector<int64_t> RecordsIn(storage::Columns& columns) {
+  std::vector<int64_t> records;
+  const int64_t* counts = columns.counts.data();
+  for (int64_t step = 0; step < columns.steps; counts += columns.bins[step++]) {
+    if (!columns.present[step]) continue;
+    int64_t record[kRecordWidth] = {};
+    storage::AddCounts(counts, columns.first_bin[step], columns.bins[step], record);
+    for (int field = kBins; field < kRecordWidth; ++field) record[field] = columns.at(field, step);
+    records.insert(records.end(), record, record + kRecordWidth);
+  }
+  return records;
+}
+
 void CheckPacking(const std::vector<int64_t>& records) {
   const int64_t steps = records.size() / kRecordWidth, series = 0;
   const storage::SegmentBounds bounds{2, 100, 100 + steps, Float64::kInfinity};
   storage::Packer packer;
   for (int64_t i = 0; i < steps; ++i) packer.AddStep(i, &records[i * kRecordWidth], &series, 1);
-  std::vector<int64_t> positions, unpacked;
-  Require(storage::Unpack(packer.Take().at(0), bounds, positions, unpacked), "unpacking");
-  Require(Agree(unpacked, records), "round trip");
+  storage::Columns whole(bounds.end_position);
+  Require(storage::Unpack(packer.Take().at(0), bounds, whole), "unpacking");
+  Require(Agree(RecordsIn(whole), records), "round trip");
 
   int accepted = 0;
   for (int trial = 0; trial < 2000; ++trial) {
@@ -100,13 +113,13 @@ void CheckPacking(const std::vector<int64_t>& records) {
     }
     const std::string mutated = Mutated(packer.Take().at(0));
     const std::vector<char> exact(mutated.begin(), mutated.end());
-    positions.clear();
-    unpacked.clear();
-    accepted += storage::Unpack({exact.data(), exact.size()}, bounds, positions, unpacked);
-    for (size_t i = 0; i < positions.size(); ++i) {
-      const int64_t earliest = i ? positions[i - 1] + 1 : bounds.first_position;
-      Require(earliest <= positions[i] && positions[i] < bounds.end_position, "a position");
-      Require(IsPossible(&unpacked[i * kRecordWidth], bounds.infinity), "a possible record");
+    storage::Columns columns(bounds.end_position);
+    accepted += storage::Unpack({exact.data(), exact.size()}, bounds, columns);
+    const auto present = columns.present.begin();
+    Require(!std::count(present, present + bounds.first_position, true), "a position");
+    const std::vector<int64_t> unpacked = RecordsIn(columns);
+    for (size_t at = 0; at < unpacked.size(); at += kRecordWidth) {
+      Require(IsPossible(&unpacked[at], bounds.infinity), "a possible record");
     }
   }
   Require(0 < accepted && accepted < 1000, "the fuzz reaches both outcomes");

@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 
+from probe._findings.finding import diagnosis
+from probe._findings.parts import Cause
 from tests.report.names import HOSTILE
+from tests.report.runs import write_broken, write_transformer
 from tests.synthetic import half, noise, write_long_run, write_run
 
 
@@ -26,4 +29,22 @@ def long_run(tmp_path_factory):
     """100,000 steps, with one inf at step 66,666 in the second tensor."""
     folder = tmp_path_factory.mktemp("long")
     write_long_run(folder, 100_000, 3, 66_666)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def transformer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("transformer")
+    write_transformer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def broken(tmp_path_factory):
+    """It also has a finding as `explain` saves them, which gives a layer's whole path."""
+    folder, cause = tmp_path_factory.mktemp("broken"), Cause(layer="net/first", op="Relu")
+    risk = diagnosis(
+        "warning", "near-overflow", cause, "Large.", "run.advise_scale() helps.", step=40
+    )
+    write_broken(folder, findings=[risk])
     return folder

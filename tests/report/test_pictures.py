@@ -6,7 +6,7 @@ from matplotlib import colors, image
 from matplotlib.figure import Figure
 
 import probe
-from probe._report import figures
+from probe._report.plots import figures
 from tests.report.names import HOSTILE
 from tests.synthetic import noise, write_run
 

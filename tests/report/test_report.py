@@ -1,18 +1,21 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from rich.cells import cell_len
 
 import probe
 from probe._cli.main import main
-from probe._report.report_text import summary
+from probe._report.text.report import summary
 from probe._run import data_of
 from tests.processes import environment, python
 from tests.report.names import HOSTILE
+from tests.report.runs import write_with_weights
 from tests.synthetic import noise, write_run
 
 SOUND = {"grad/w": lambda step: noise(64, seed=step)}
@@ -120,3 +123,33 @@ assert main(["compare", sys.argv[1], sys.argv[1]]) == 0
 assert not {"tensorflow", "keras"} & set(sys.modules)
 """
     assert "agree" in python("-c", script, hostile, cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("width", [40, 80, 200])
+def test_a_printed_run_fits_the_terminal(hostile, transformer, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    for logdir in (hostile, transformer):
+        lines = str(probe.load(logdir)).splitlines()
+        assert max(map(cell_len, lines)) <= width
+        assert width < 80 or len(lines) <= 24
+
+
+def test_a_printed_run_shows_the_rows_that_matter(broken, transformer, tmp_path):
+    def rows(run):
+        return re.findall(r"^(?:act|grad|weight|update|optimizer)/\S+", str(run), re.MULTILINE)
+
+    assert rows(probe.load(broken))[:2] == ["act/hidden", "act/first"]
+    assert "non-finite (error)" in str(probe.load(broken))
+    assert not any(row.endswith("key/bias") for row in rows(probe.load(transformer)))
+    assert rows(write_with_weights(tmp_path))[0].startswith(("grad/", "weight/"))
+
+
+def test_pandas_has_norms_and_ratios(tmp_path):
+    run, steps = write_with_weights(tmp_path), np.arange(1, 7)
+    table = run.to_pandas(["update/m/a/kernel", "grad/m/a/kernel"]).set_index("name")
+    update, gradient = table.loc["update/m/a/kernel"], table.loc["grad/m/a/kernel"]
+    np.testing.assert_allclose(update["update_ratio"], steps / 100, rtol=1e-5)
+    np.testing.assert_allclose(update["grad_norm"], 5 * steps, rtol=1e-5)
+    np.testing.assert_allclose(gradient["norm"], 24 * steps, rtol=1e-5)
+    assert gradient["update_ratio"].isna().all()
+    assert list(run.to_pandas([])) == list(run.to_pandas())

@@ -1,3 +1,4 @@
+import contextlib
 import sys
 
 import numpy as np
@@ -6,9 +7,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugin_util import markdown_to_safe_html
 
 import probe
-from probe._report.tensorboard import LiveEvents
+from probe._report.tensorboard.live import LiveEvents
 from probe._run import data_of
 from tests.report.names import HOSTILE
+from tests.report.runs import write_with_weights
 from tests.synthetic import window
 
 
@@ -82,3 +84,19 @@ def test_a_missing_tensorboard_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto", None)
     with pytest.raises(ImportError, match="pip install tensorboard"):
         LiveEvents(tmp_path)
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_norms_and_ratios(tmp_path, is_live):
+    run = write_with_weights(tmp_path / "run")
+    if is_live:
+        with contextlib.closing(LiveEvents(tmp_path / "events")) as live:
+            for stop in range(1, 7):
+                live.write(data_of(window(run, 0, stop)), [])
+    else:
+        run.to_tensorboard(tmp_path / "events")
+    events = read(tmp_path / "events")
+    units = {"run/grad_norm": 5, "norm/grad/m/a/kernel": 3, "update_ratio/m/a/kernel": 0.01}
+    for tag, unit in units.items():
+        expected = {step: unit * (step + 1) for step in range(6)}
+        assert scalars(events, tag) == pytest.approx(expected, rel=1e-5)

@@ -97,7 +97,8 @@ def _where(survey: Survey) -> Cause:
     """Nearest the loss first, since that is where a small gradient enters the format."""
     taps = survey.of_role(Role.ACTIVATION_GRADIENT)
     if taps:
-        return Cause(stage=f"backward pass, from the loss into layer {path_of(taps[0].name)}")
+        stage = f"backward pass, from the loss into layer {path_of(taps[0].name)}"
+        return Cause(stage=stage, tensor=taps[0].name)
     present = [t.name for t in reversed(survey.of_role(Role.GRADIENT)) if t.present.count]
     return names.variables(present)
 

@@ -1,0 +1,1 @@
+"""The page to explore. Its markup, style and scripts are in assets/."""
