@@ -33,7 +33,7 @@ def _tables(args: argparse.Namespace) -> Iterator[Iterator[Row]]:
     from bench import long_run, record, steps, tracing
 
     quick, chosen = args.quick, args.only
-    seconds = 1 if quick else 10
+    seconds = args.seconds or (1 if quick else 10)
     if "kernel" in chosen:
         yield kernel.against_a_read(seconds)
     if "record" in chosen:

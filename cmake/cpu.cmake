@@ -1,6 +1,6 @@
 # The CPU kernels. Only the files that need a wider instruction set are compiled for it.
 set(cpu "${CMAKE_CURRENT_LIST_DIR}/../csrc/cpu")
-add_library(probe_cpu OBJECT ${cpu}/scan.cc ${cpu}/dispatch.cc ${cpu}/portable.cc)
+add_library(probe_cpu OBJECT ${cpu}/scan.cc ${cpu}/sharing.cc ${cpu}/dispatch.cc ${cpu}/portable.cc)
 target_link_libraries(probe_cpu PUBLIC Threads::Threads)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(probe_cpu PRIVATE ${cpu}/avx2.cc ${cpu}/avx512.cc)

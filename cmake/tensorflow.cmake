@@ -16,9 +16,10 @@ endif()
 
 list(POP_FRONT tensorflow version headers framework)
 message(STATUS "probe: building the op for TensorFlow ${version}")
-add_library(probe_tf MODULE EXCLUDE_FROM_ALL csrc/tf/record_op.cc)
+add_library(probe_tf MODULE EXCLUDE_FROM_ALL csrc/tf/record_op.cc csrc/tf/state_ops.cc)
 set_target_properties(probe_tf PROPERTIES
-  OUTPUT_NAME "probe_tf_${version}" CXX_VISIBILITY_PRESET hidden)
+  OUTPUT_NAME "probe_tf_${version}" CXX_VISIBILITY_PRESET hidden
+  UNITY_BUILD ON)  # TensorFlow's headers take most of the time
 target_include_directories(probe_tf SYSTEM PRIVATE "${headers}")
 target_compile_options(probe_tf PRIVATE ${tensorflow} -O1)
 target_link_libraries(probe_tf PRIVATE probe_runtime "${framework}")

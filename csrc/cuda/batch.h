@@ -1,6 +1,7 @@
 // The scan kernel's argument: a list of tensors cut into tiles. Shared by the host and the device.
 #pragma once
 
+#include "core/kept.h"
 #include "core/peaks.h"
 
 namespace probe::cuda {
@@ -22,7 +23,7 @@ struct TiledTensor {
 static_assert(kTileBytes - 1 <= 0xffff, "unused_bytes holds any part of a tile");
 
 constexpr uint32_t kMaxTilesPerBatch = 0xffffffff;
-constexpr int kMaxTensorsPerBatch = 240;
+constexpr int kMaxTensorsPerBatch = 241;  // as many as fit
 
 // A ring as its kernels see it, in device memory. What may change is here and not in a launch's
 // arguments, because a CUDA graph replays those as they were.
@@ -45,7 +46,7 @@ struct Append {
   const double* padding;
   Input loss, loss_scale;
   int first_tag, run;
-  bool ends_step;
+  bool ends_step, follows_end;
 };
 
 // Passed by value, so that a launch needs no copy to the device and can be captured in a graph.
@@ -61,5 +62,17 @@ struct Batch {
   TiledTensor tensors[kMaxTensorsPerBatch + 1];  // the entry after the last marks the end
 };
 static_assert(sizeof(Batch) <= 4096, "every driver takes 4 KiB of kernel arguments");
+
+// The argument of the kernel that fills a batch's part of the kept values (core/kept.h).
+struct KeepBatch {
+  const RingState* ring;
+  float* kept;
+  Keeping what;
+  int run;
+  bool follows_end;
+  int tensor_count;
+  TiledTensor tensors[kMaxTensorsPerBatch + 1];
+};
+static_assert(sizeof(KeepBatch) <= sizeof(Batch) && kKeptBlockValues * sizeof(float) == kTileBytes);
 
 }  // namespace probe::cuda

@@ -12,6 +12,23 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   AppendBlock(batch, state);
 }
 
+// A block for each tile.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    probe_keep(const __grid_constant__ KeepBatch batch) {
+  if (!IsDue(batch.ring, batch.ring->every, batch.run, batch.follows_end)) return;
+  const int index = TensorAt(batch, blockIdx.x);
+  const TiledTensor& tensor = batch.tensors[index];
+  const bool is_last = blockIdx.x + 1 == batch.tensors[index + 1].first_tile;
+  const int count = (kTileBytes - is_last * tensor.unused_bytes) / sizeof(float);
+  const float* __restrict__ values = reinterpret_cast<const float*>(tensor.data) +
+                                     int64_t{blockIdx.x - tensor.first_tile} * kKeptBlockValues;
+  float* __restrict__ kept = batch.kept + int64_t{blockIdx.x} * kKeptBlockValues;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < count; i += kThreads) {
+    kept[i] = batch.what == Keeping::kCopy ? values[i] : values[i] - kept[i];
+  }
+}
+
 // Only probe.scan on an array with gaps comes here, so it is kept simple: a thread for each value.
 extern "C" __global__ void __launch_bounds__(kGatherThreads)
     probe_gather(const __grid_constant__ Gather gather) {

@@ -31,6 +31,7 @@ Module Load() {
   const CUmodule loaded = LoadFatbin();
   Module module;
   PROBE_CU(cuModuleGetFunction, &module.scan, loaded, "probe_scan");
+  PROBE_CU(cuModuleGetFunction, &module.keep, loaded, "probe_keep");
   PROBE_CU(cuModuleGetFunction, &module.gather, loaded, "probe_gather");
 
   CUdevice device;

@@ -7,6 +7,7 @@ namespace probe::cuda {
 
 struct Module {
   CUfunction scan;
+  CUfunction keep;
   CUfunction gather;
   unsigned resident_blocks;  // of `scan`, on the whole GPU
 };

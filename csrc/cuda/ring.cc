@@ -53,19 +53,9 @@ class GpuRing : public ring::Ring {
   }
 
   bool Append(const ring::Call& call, const ring::Executor& executor) override {
-    if (!executor.is_gpu) throw std::runtime_error("a step that began on a GPU moved to the CPU");
     std::vector<Batch> batches =
         PlanBatches(call.tensors, kNoLimits, call.enabled, nullptr, call.peaks);
-    const auto stream = static_cast<CUstream>(executor.stream);
-    CUcontext context;
-    PROBE_CU(cuStreamGetCtx, stream, &context);
-
-    const std::lock_guard lock(mutex_);  // keeps a long list's launches together
-    if (state_ && context != context_) throw std::runtime_error("a step moved to another GPU");
-    context_ = context;
-    InContext([&] {
-      if (!state_) Start();
-      const Module module = ModuleIn(context);
+    OnStream(executor, [&](const Module& module, CUstream stream) {
       int done = 0;
       for (Batch& batch : batches) {
         batch.append = {state_,
@@ -74,13 +64,28 @@ class GpuRing : public ring::Ring {
                         call.loss_scale,
                         call.first_tag + done,
                         call.run == kNoRun ? kNoRun : call.run % kRunSlots,
-                        call.ends_step && &batch == &batches.back()};
+                        call.ends_step && &batch == &batches.back(),
+                        call.follows_end};
         const unsigned blocks = std::clamp(batch.tile_count, 1u, module.resident_blocks);
         Launch(module.scan, blocks, kThreads, stream, batch);
         done += batch.tensor_count;
       }
     });
     return true;
+  }
+
+  void Keep(const ring::Call& call, Keeping what, float* kept,
+            const ring::Executor& executor) override {
+    const std::vector<Batch> batches = PlanBatches(call.tensors, {}, nullptr, nullptr);
+    OnStream(executor, [&](const Module& module, CUstream stream) {
+      for (const Batch& batch : batches) {
+        KeepBatch part{
+            state_, kept, what, call.run % kRunSlots, call.follows_end, batch.tensor_count, {}};
+        std::copy_n(batch.tensors, batch.tensor_count + 1, part.tensors);
+        if (batch.tile_count) Launch(module.keep, batch.tile_count, kThreads, stream, part);
+        kept += int64_t{batch.tile_count} * kKeptBlockValues;
+      }
+    });
   }
 
   int64_t Unread() override {
@@ -125,6 +130,22 @@ class GpuRing : public ring::Ring {
   }
 
  private:
+  template <class Launches>
+  void OnStream(const ring::Executor& executor, Launches launches) {
+    if (!executor.is_gpu) throw std::runtime_error("a step that began on a GPU moved to the CPU");
+    const auto stream = static_cast<CUstream>(executor.stream);
+    CUcontext context;
+    PROBE_CU(cuStreamGetCtx, stream, &context);
+
+    const std::lock_guard lock(mutex_);  // keeps a long list's launches together
+    if (state_ && context != context_) throw std::runtime_error("a step moved to another GPU");
+    context_ = context;
+    InContext([&] {
+      if (!state_) Start();
+      launches(ModuleIn(context), stream);
+    });
+  }
+
   template <class Action>
   void InContext(Action action) {
     const ContextScope scope(context_);

@@ -216,7 +216,8 @@ __device__ __forceinline__ void ScanSegment(const char* data, uint32_t bytes, in
 }
 
 // The last tensor that starts at or before `tile`.
-__device__ __forceinline__ int TensorAt(const Batch& batch, uint32_t tile) {
+template <class AnyBatch>
+__device__ __forceinline__ int TensorAt(const AnyBatch& batch, uint32_t tile) {
   int low = 0;
   for (int high = batch.tensor_count; high - low > 1;) {
     const int middle = (low + high) / 2;
@@ -225,12 +226,16 @@ __device__ __forceinline__ int TensorAt(const Batch& batch, uint32_t tile) {
   return low;
 }
 
+__device__ __forceinline__ bool IsDue(const RingState* ring, int64_t every, int run,
+                                      bool follows_end) {
+  return every == 1 || (every && (run == kNoRun || (ring->steps[run] - follows_end) % every == 0));
+}
+
 template <class Counters>
 __device__ __forceinline__ void ReadOrders(const Batch& batch, BlockState<Counters>& state) {
   const RingState* ring = batch.append.ring;
   const int64_t every = ring ? ring->every : 1;
-  const int run = batch.append.run;
-  const bool is_due = every == 1 || (every && (run == kNoRun || ring->steps[run] % every == 0));
+  const bool is_due = IsDue(ring, every, batch.append.run, batch.append.follows_end);
   state.is_ring_open = ring && every;
   state.scans = is_due && !(batch.enabled && *batch.enabled == 0);
   state.records = ring && state.scans ? ring->scratch : batch.records;

@@ -41,8 +41,8 @@ py::tuple Take(Ring& ring) {
 }
 
 std::unique_ptr<Site> NewSite(std::shared_ptr<Ring> ring, int first_tag, int tensors, int run,
-                              bool ends_step, bool is_fleeting) {
-  const ring::Layout layout{first_tag, tensors, run, ends_step};
+                              bool ends_step, bool follows_end, bool is_fleeting) {
+  const ring::Layout layout{first_tag, tensors, run, ends_step, follows_end};
   return std::make_unique<Site>(std::move(ring), layout, is_fleeting);
 }
 
@@ -61,7 +61,8 @@ void BindRing(py::module_& module) {
       .def("take_complaint", &Ring::TakeComplaint);
   py::class_<Site>(module, "Site", py::module_local())
       .def(py::init(&NewSite), py::arg("ring"), py::arg("first_tag"), py::arg("tensors"),
-           py::arg("run"), py::arg("ends_step"), py::arg("is_fleeting") = false)
+           py::arg("run"), py::arg("ends_step"), py::arg("follows_end") = false,
+           py::arg("is_fleeting") = false)
       .def_property_readonly("id", &Site::id)
       .def("set_run", &Site::SetRun);
 }

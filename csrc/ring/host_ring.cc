@@ -1,5 +1,6 @@
 #include "ring/host_ring.h"
 
+#include <algorithm>
 #include <map>
 #include <stdexcept>
 #include <utility>
@@ -33,8 +34,7 @@ class HostRing : public Ring {
     if (executor.is_gpu) throw std::runtime_error("a step that began on the CPU moved to a GPU");
     std::unique_lock lock(mutex_);
     if (!every_) return false;
-    const bool is_due = call.run == kNoRun || steps_[call.run % kRunSlots] % every_ == 0;
-    const size_t count = is_due && (!call.enabled || *call.enabled) ? call.tensors.size() : 0;
+    const size_t count = IsDue(call) && (!call.enabled || *call.enabled) ? call.tensors.size() : 0;
     const Limits limits = limits_;
     lock.unlock();
 
@@ -62,6 +62,23 @@ class HostRing : public Ring {
     return count > 0;
   }
 
+  void Keep(const Call& call, Keeping what, float* kept, const Executor& executor) override {
+    if (const std::lock_guard lock(mutex_); executor.is_gpu || !every_ || !IsDue(call)) return;
+    std::vector<float*> copies;
+    for (const Input& tensor : call.tensors) {
+      copies.push_back(std::exchange(kept, kept + KeptValues(tensor.size)));
+    }
+    cpu::Share(call.tensors, executor.pool, [&](size_t i, int64_t first, int64_t last) {
+      const float* values = static_cast<const float*>(call.tensors[i].data);
+      float* copy = copies[i] + first;
+      if (what == Keeping::kCopy) {
+        std::copy(values + first, values + last, copy);
+      } else {
+        std::transform(values + first, values + last, copy, copy, std::minus<>());
+      }
+    });
+  }
+
   int64_t Unread() override {
     const std::lock_guard lock(mutex_);
     return unread_.tags.size();
@@ -82,6 +99,10 @@ class HostRing : public Ring {
   void Release() override { Take(); }
 
  private:
+  bool IsDue(const Call& call) {
+    return call.run == kNoRun || (steps_[call.run % kRunSlots] - call.follows_end) % every_ == 0;
+  }
+
   void Add(const int64_t* rows, size_t count, int64_t first_tag) {
     unread_.rows.insert(unread_.rows.end(), rows, rows + count * kRecordWidth);
     for (size_t i = 0; i < count; ++i) unread_.tags.push_back(first_tag + i);

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/kept.h"
 #include "core/step_row.h"
 #include "cpu/scan.h"
 
@@ -17,8 +18,9 @@ namespace probe::ring {
 struct Call {
   std::vector<Input> tensors;
   int first_tag = 0;
-  int run = kNoRun;        // the tensors are skipped on the steps that this run leaves out
-  bool ends_step = false;  // with one more row, and the next tag
+  int run = kNoRun;          // the tensors are skipped on the steps that this run leaves out
+  bool ends_step = false;    // with one more row, and the next tag
+  bool follows_end = false;  // it belongs to the step that has just ended
   Input loss = {}, loss_scale = {};
   const int64_t* enabled = nullptr;  // the tensors are skipped if this holds 0
   const double* padding = nullptr;   // for each tensor, how many of its zeros not to count
@@ -47,6 +49,8 @@ class Ring {
   virtual void SetStep(int run, int64_t step) = 0;
   // Gives whether it has seen to the call's `peaks`.
   virtual bool Append(const Call& call, const Executor& executor) = 0;
+  // Fills `kept` from the call's tensors (core/kept.h), unless Append would skip them.
+  virtual void Keep(const Call& call, Keeping what, float* kept, const Executor& executor) = 0;
   // These two see only the calls that have finished. Neither waits for the device.
   virtual int64_t Unread() = 0;
   virtual Rows Take() = 0;

@@ -42,7 +42,7 @@ Call CallOf(const Layout& layout, std::vector<Input> operands, const double* pad
   if (layout.ends_step ? extra != 2 || layout.run < 0 : extra != 0 && !is_gated) {
     throw std::invalid_argument("the op's operands do not fit its site");
   }
-  Call call{{}, layout.first_tag, layout.run, layout.ends_step};
+  Call call{{}, layout.first_tag, layout.run, layout.ends_step, layout.follows_end};
   if (layout.ends_step) {
     call.loss = operands[layout.tensors];
     call.loss_scale = operands[layout.tensors + 1];
@@ -53,6 +53,18 @@ Call CallOf(const Layout& layout, std::vector<Input> operands, const double* pad
   operands.resize(layout.tensors);
   call.tensors = std::move(operands);
   return call;
+}
+
+void Keep(int64_t site, std::vector<Input> updated, Keeping what, float* kept,
+          const Executor& executor) {
+  if (const Entry entry = Find(site); entry.ring) {
+    try {
+      const Call call{std::move(updated), 0, entry.layout.run, false, entry.layout.follows_end};
+      entry.ring->Keep(call, what, kept, executor);
+    } catch (const std::exception& error) {
+      entry.ring->Complain(error.what());
+    }
+  }
 }
 
 }  // namespace
@@ -114,6 +126,26 @@ std::string Measure(int64_t site, const std::vector<Input>& operands, const doub
   return "";
 } catch (const std::exception& error) {
   return error.what();
+}
+
+void KeepBefore(int64_t site, std::vector<Input> updated, float* kept, const Executor& executor) {
+  Keep(site, std::move(updated), Keeping::kCopy, kept, executor);
+}
+
+void RecordAfter(int64_t site, const std::vector<Input>& variables, size_t updated, float* kept,
+                 const Executor& executor) {
+  std::vector<Input> tensors(variables.begin(), variables.begin() + updated);
+  Keep(site, tensors, Keeping::kChange, kept, executor);
+  for (Input& change : tensors) {
+    change.data = kept;
+    kept += KeptValues(change.size);
+  }
+  tensors.insert(tensors.end(), variables.begin(), variables.end());
+  Record(site, std::move(tensors), nullptr, executor);
+}
+
+void Complain(int64_t site, const std::string& reason) {
+  if (const Entry entry = Find(site); entry.ring) entry.ring->Complain(reason);
 }
 
 }  // namespace probe::ring

@@ -12,7 +12,7 @@ constexpr int64_t kNoSite = 0;
 
 struct Layout {
   int first_tag, tensors, run;
-  bool ends_step;
+  bool ends_step, follows_end;
 };
 
 class Site {
@@ -40,5 +40,13 @@ void Record(int64_t site, std::vector<Input> operands, const double* padding,
 // or not the site exists and its ring is recording. Gives "", or why there is no peak.
 std::string Measure(int64_t site, const std::vector<Input>& operands, const double* padding,
                     size_t tensors, double* peaks, const Executor& executor);
+
+// These two measure an update (core/kept.h), and never throw. `variables` begin with the `updated`
+// that were kept. The site's tensors are the changes of those, and then all the variables.
+void KeepBefore(int64_t site, std::vector<Input> updated, float* kept, const Executor& executor);
+void RecordAfter(int64_t site, const std::vector<Input>& variables, size_t updated, float* kept,
+                 const Executor& executor);
+
+void Complain(int64_t site, const std::string& reason);
 
 }  // namespace probe::ring

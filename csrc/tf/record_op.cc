@@ -1,23 +1,10 @@
 // The ProbeRecord op: scans tensors into a ring, as its site says (ring/site.h).
 // `turn` is never read. TensorFlow runs the ops, conds and calls that share a variable in order.
 // ProbeMeasure also gives the tensors' peak (core/peaks.h), and ProbePeaks gives only that.
-#define EIGEN_USE_THREADS
-
-#include "core/peaks.h"
-#include "ring/site.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/op_kernel.h"
-#include "tensorflow/core/platform/threadpool.h"
-
-#ifdef PROBE_WITH_CUDA
-#include "xla/stream_executor/stream.h"
-#endif
+#include "tf/adapting.h"
 
 namespace probe {
 namespace {
-
-namespace tf = tensorflow;
 
 REGISTER_OP("ProbeRecord")
     .Input("turn: resource")
@@ -47,19 +34,6 @@ REGISTER_OP("ProbePeaks")
     .Output("peaks: double")
     .Attr("T: list({half, bfloat16, float, double})")
     .SetShapeFn(PeakSlots);
-
-DType DTypeOf(const tf::Tensor& tensor) {
-  switch (tensor.dtype()) {
-    case tf::DT_HALF:
-      return DType::kFloat16;
-    case tf::DT_BFLOAT16:
-      return DType::kBFloat16;
-    case tf::DT_FLOAT:
-      return DType::kFloat32;
-    default:
-      return DType::kFloat64;
-  }
-}
 
 std::vector<Input> Operands(tf::OpKernelContext* context) {
   std::vector<Input> operands;
@@ -110,21 +84,11 @@ class MeasureOp : public tf::OpKernel {
   int64_t site_ = ring::kNoSite, tensors_;
 };
 
-ring::Executor OnCpu(tf::OpKernelContext* context) {
-  const auto* workers = context->device()->tensorflow_cpu_worker_threads();
-  const auto schedule = [workers](std::function<void()> task) {
-    workers->workers->Schedule(std::move(task));
-  };
-  return {false, nullptr, {workers->num_threads, schedule}};
-}
 REGISTER_KERNEL_BUILDER(Name("ProbeRecord").Device(tf::DEVICE_CPU), RecordOp<OnCpu>);
 REGISTER_KERNEL_BUILDER(Name("ProbeMeasure").Device(tf::DEVICE_CPU), MeasureOp<OnCpu>);
 REGISTER_KERNEL_BUILDER(Name("ProbePeaks").Device(tf::DEVICE_CPU), MeasureOp<OnCpu>);
 
 #ifdef PROBE_WITH_CUDA
-ring::Executor OnGpu(tf::OpKernelContext* context) {
-  return {true, context->op_device_context()->stream()->platform_specific_handle().stream, {}};
-}
 REGISTER_KERNEL_BUILDER(Name("ProbeRecord").Device(tf::DEVICE_GPU).HostMemory("turn"),
                         RecordOp<OnGpu>);
 REGISTER_KERNEL_BUILDER(Name("ProbeMeasure").Device(tf::DEVICE_GPU).HostMemory("turn"),

@@ -18,6 +18,7 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
 
     stop_on_error: end the fit once training is being harmed.
     explain: catch the first step that does harm, replay it to find the cause, and save both.
+    logs: add `grad_norm`, `loss_scale` and `skipped_steps` to each epoch's logs.
 
     Fitting the same model again with the same callback continues the run.
     """
@@ -35,6 +36,8 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
         stop_on_error: bool = False,
         tensorboard: Folder | None = None,
         explain: bool = False,
+        weights: bool = False,
+        logs: bool = False,
     ) -> None:
         super().__init__()
         keras_parts.require_tensorflow_backend()
@@ -46,8 +49,9 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
             first_step=first_step,
             stop_on_error=stop_on_error,
             tensorboard=tensorboard,
+            weights=weights,
         )
-        self._explains = explain
+        self._explains, self._adds_logs = explain, logs
         self._fit: FitWatch | None = None
 
     def history(self, optimizer: Any = None) -> Run:
@@ -64,10 +68,16 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
             self._fit = FitWatch(self.model, self._options, self._explains, self.params)
             weakref.finalize(self, self._fit.session.pipeline.close_soon).atexit = False
         self._fit.begin(self.params)
+        if self._adds_logs:
+            self._fit.add_to_logs()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._fit is not None:
             self._fit.expects_step = True
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._fit is not None and self._adds_logs:
+            self._fit.update_logs(epoch, logs)
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._fit is not None:

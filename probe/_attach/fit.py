@@ -36,13 +36,14 @@ class FitWatch:
         traced = getattr(model.train_function, "instruments", [])
         free = (i for i in [*traced, *_instruments] if i not in self._taken(fit))
         self._instrument: Instrument = next(
-            (i for i in free if i.model is model and i.activations == options.activations), None
-        ) or Instrument(model, options.activations, follows_optimizers=True)
+            (i for i in free if i.model is model and i.serves(options)), None
+        ) or Instrument(model, options, follows_optimizers=True)
         _instruments.add(self._instrument)
         self.session = Session(options, self._instrument)
         self.session.pipeline.raises = False  # a fit has a gentler way to stop
         self._catcher = Catcher(self.session) if explains else None
         self._function: WatchedTrainFunction | None = None
+        self._epoch_figures: tuple[int, dict[str, float]] | None = None
         self._evaluation: tuple[Evaluation, Callable[[], None]] | None = None
 
     def can_continue(self, model: Any, fit: object) -> bool:
@@ -78,6 +79,40 @@ class FitWatch:
                 function.wrappers = wrappers
             function.wrappers.append(self)
             self._function = function
+
+    def add_to_logs(self) -> None:
+        """Ahead of all callbacks, since a logger may come before probe's in the list."""
+
+        def end_epoch(method: Any, callbacks: Any, /, epoch: int, logs: Any = None) -> Any:
+            if getattr(callbacks, "params", None) is self._fit:
+                self.update_logs(epoch, logs)
+            return method(callbacks, epoch, logs)
+
+        self._epoch_figures = None
+        for package in keras_parts.loaded_packages():
+            self.session.patches.add(package.callbacks.CallbackList, "on_epoch_end", end_epoch)
+
+    def update_logs(self, epoch: int, logs: Any) -> None:
+        with self._instrument.warn.on_failure("add to the logs"):
+            if not self._epoch_figures or self._epoch_figures[0] != epoch:
+                self._epoch_figures = epoch, self._take_figures()
+            if logs is not None:  # a metric of the user's keeps its name
+                logs.update(self._epoch_figures[1] | logs)
+
+    def _take_figures(self) -> dict[str, float]:
+        """With several optimizers, each but the main one has its label before the names."""
+        pipeline, figures = self.session.pipeline, {}
+        known = pipeline.catch_up(lambda: list(pipeline.runs))
+        for run in known:
+            label = self._instrument.recorder.sites.runs[run].about["label"]
+            prefix = "" if run == self._main_run(known) else f"{label}_"
+            if run == self._main_run(known) or self._instrument.optimizer_of(run) is not None:
+                figures |= {prefix + k: v for k, v in pipeline.take_epoch_figures(run).items()}
+        return figures
+
+    def _main_run(self, known: list[int]) -> int:
+        run = self._instrument.run_of(self._model.optimizer)
+        return run if run is not None and run in known else known[0]
 
     def begin_evaluation(self) -> None:
         evaluation = Evaluation(self.session, self._catcher, self._model)
@@ -141,9 +176,7 @@ class FitWatch:
             raise ValueError(f"{optimizer!r} has applied no gradients under this Callback")
         if not known:
             raise RuntimeError("this Callback has no history: no Keras optimizer applied a step")
-        own = self._model.optimizer if optimizer is None else optimizer
-        run = runs.get(own) if own is not None else None
-        return self.session.history(run if run in known else known[0])
+        return self.session.history(self._main_run(known) if optimizer is None else runs[optimizer])
 
 
 def _while_fitting() -> Callable[[], bool]:

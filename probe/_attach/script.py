@@ -23,7 +23,7 @@ Method = Callable[..., Any]
 
 class ScriptWatch:
     def __init__(self, options: Options, explains: bool) -> None:
-        self._instrument = Instrument(None, options.activations, follows_optimizers=True)
+        self._instrument = Instrument(None, options, follows_optimizers=True)
         self._session = Session(options, self._instrument)
         self._session.open()
         self._catcher = Catcher(self._session) if explains else None
@@ -48,7 +48,7 @@ class ScriptWatch:
         with self._instrument.warn.on_failure("check the models' state"):
             for run in self._session.pipeline.catch_up(lambda: list(self._session.pipeline.runs)):
                 if (optimizer := self._instrument.optimizer_of(run)) is not None:
-                    for model in owners.models_trained_by(optimizer):
+                    for model in owners.models_of(keras_parts.known_variables(optimizer)):
                         checks.check_state(self._session, run, model)
         self._session.close()
         return [self._session.history(run) for run in sorted(self._session.pipeline.runs)]

@@ -81,7 +81,7 @@ class WatchedTrainFunction:
             self._restarts_random_ops = False
             warn(
                 "this model's step had to be traced again, which starts its seeded random ops "
-                "afresh; to avoid that, watch from its first fit, with the same activations"
+                "afresh; to avoid that, watch from its first fit, with the same options"
             )
 
 

@@ -17,7 +17,7 @@ from probe._attach.session import Session
 from probe._recording.options import Activations, Folder, check_options
 from probe._run import Run
 from probe._scan.tensors import dense_values
-from probe._tf.gradients import VariableNames, check_loss, check_loss_scale, name_gradients
+from probe._tf.gradients import check_loss, check_loss_scale, name_gradients
 from probe._tf.instrument import Instrument
 from probe._tf.private import keras_parts
 from probe._tf.private.graphs import as_autograph_would, unconverted
@@ -25,6 +25,7 @@ from probe._tf.private.graphs import as_autograph_would, unconverted
 P = ParamSpec("P")
 T = TypeVar("T")
 _CALLS_TO_RECORD = 100  # more than any gradients are accumulated over
+_NO_UPDATE = "weights=True recorded nothing: no Keras optimizer has updated these variables"
 
 
 class Probe:
@@ -35,6 +36,7 @@ class Probe:
     logdir: where to keep the run, for `probe.load`.
     target: the format that overflow, underflow and subnormals are counted against.
     activations: True taps every layer; a glob or regular expression taps those it matches.
+    weights: also record the weights, their updates and the optimizer's state, after each step.
     every: record one step in this many.
     first_step: the number of the first step, for a job resumed from a checkpoint.
     stop_on_error: raise `NumericsError` from the step once training is being harmed.
@@ -53,6 +55,7 @@ class Probe:
         first_step: int = 0,
         stop_on_error: bool = False,
         tensorboard: Folder | None = None,
+        weights: bool = False,
     ) -> None:
         options = check_options(
             logdir=logdir,
@@ -62,6 +65,7 @@ class Probe:
             first_step=first_step,
             stop_on_error=stop_on_error,
             tensorboard=tensorboard,
+            weights=weights,
         )
         if model is not None and not hasattr(model, "trainable_variables"):
             raise TypeError(f"model must be a Keras model or a tf.Module, not {model!r}")
@@ -69,8 +73,8 @@ class Probe:
             raise TypeError(f"optimizer must be a Keras optimizer, not {optimizer!r}")
         if model is not None:
             keras_parts.require_tensorflow_backend(model)
-        self._optimizer, self._names = optimizer, VariableNames()
-        self._instrument = Instrument(model, activations, optimizer=optimizer)
+        self._optimizer = optimizer
+        self._instrument = Instrument(model, options, optimizer=optimizer)
         self._run = self._instrument.recorder.tap_run
         self._session = session = Session(options, self._instrument)
         session.open()
@@ -101,7 +105,7 @@ class Probe:
         if tf.distribute.in_cross_replica_context():
             raise RuntimeError("call record inside strategy.run, where each replica has gradients")
         listed = None if variables is None else list(variables)
-        named = name_gradients(gradients, listed, self._names, owner)
+        named = name_gradients(gradients, listed, instrument.names[self._run], owner)
         loss = None if loss is None else check_loss(loss)
         loss_scale = None if loss_scale is None else check_loss_scale(loss_scale)
         if not self._is_closed():
@@ -151,8 +155,18 @@ class Probe:
 
     def _check(self) -> None:
         is_live = self._session.pipeline.is_open and tf.executing_eagerly()
+        weights, steps = self._instrument.weights, self._instrument.recorder.steps_launched
+        if is_live and weights and steps and not weights.has_recorded:
+            self._instrument.warn("no update", _NO_UPDATE)
         if is_live and self._instrument.model is not None:
             checks.check_state(self._session, self._run, self._instrument.model)
+
+    def logs(self) -> dict[str, float]:
+        """`step`, `grad_norm`, `loss_scale` and `skipped_steps`, for a logger of your own.
+
+        It does not wait for the device, so `step` may be a few behind. Empty before the first.
+        """
+        return self._session.pipeline.latest_figures(self._run)
 
     def history(self) -> Run:
         """Every step so far. Waits for the device."""

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", choices=TARGETS, default="float16", help="the format to count losses against")
     add("--activations", action="store_true", help="tap every layer")
     add("--layers", metavar="PATTERN", help="tap the layers whose names match")
+    add("--weights", action="store_true", help="record weights, updates and optimizer state too")
     add("--every", type=int, default=1, metavar="N", help="record one step in N")
     add("--first-step", type=int, default=0, metavar="N", help="number the steps from N")
     add("--stop-on-error", action="store_true", help="stop once training is being harmed")
@@ -70,6 +71,7 @@ def main(args: argparse.Namespace) -> NoReturn:
         first_step=args.first_step,
         stop_on_error=args.stop_on_error,
         tensorboard=args.tensorboard,
+        weights=args.weights,
     )
     first_run = next_run_number(options.logdir) if options.logdir else 0
     settings = {"options": vars(options), "explain": args.explain, "first_run": first_run}

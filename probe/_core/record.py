@@ -23,7 +23,10 @@ many bits, and of huge ones scaled down."""
 
 def norms(records: np.ndarray) -> np.ndarray:
     """Like `extremes`, it reads only the end of each record, so the histogram may be left off."""
-    squares = records[..., SQUARES - WIDTH :].view(np.float64)
+    return norms_of(records[..., SQUARES - WIDTH :].view(np.float64))
+
+
+def norms_of(squares: np.ndarray) -> np.ndarray:
     if not squares[..., 1:].any():
         return np.sqrt(squares[..., 0])
     with np.errstate(over="ignore", under="ignore"):

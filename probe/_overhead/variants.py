@@ -43,7 +43,7 @@ class Variants:
             unwanted: Any = dict(activations=False, stop_on_error=False, tensorboard=None)
             options = dataclasses.replace(self._users_options, **unwanted)
         follows = self._users_options is None
-        instrument = Instrument(None, options.activations, follows_optimizers=follows)
+        instrument = Instrument(None, options, follows_optimizers=follows)
         self._scratch = Session(dataclasses.replace(options, logdir=logdir), instrument)
         self._scratch.open()
         packages = keras_parts.loaded_packages()

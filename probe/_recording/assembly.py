@@ -24,6 +24,8 @@ class Steps(NamedTuple):
     ends: np.ndarray
     runs: np.ndarray
     table: np.ndarray
+    norms: np.ndarray
+    """Of all of each step's gradients, still scaled."""
     whole: np.ndarray
     """False for a step that may have lost rows."""
 
@@ -36,7 +38,8 @@ class Assembler:
         self._rows, self._tags = np.zeros((0, record.WIDTH), np.int64), np.zeros(0, np.int64)
         self._whole_again: set[int] | None = None  # the threads with a step since rows were lost
 
-    def feed(self, taken: ring.Rows) -> Iterator[Steps]:
+    def feed(self, taken: ring.Rows, *, is_settled: bool) -> Iterator[Steps]:
+        """`is_settled` if no step is under way, so that no late row is still to come."""
         rows, tags = taken.rows, taken.tags
         if taken.lost_before:
             self._whole_again = set()
@@ -45,6 +48,9 @@ class Assembler:
         meanings, threads = self._sites.tags[tags], self._threads(tags)
         is_kept = ~meanings["may_be_absent"] | (rows[:, record.SIZE] != 0)
         is_end = meanings["ends_run"] != ring.NO_RUN
+        if self._sites.has_late_rows:
+            is_end = self._put_ends_last(rows, tags, threads, is_kept, is_settled)
+            meanings = self._sites.tags[tags]
         is_held = is_kept.copy()
         finished = []
         for thread in np.unique(threads[is_end]).tolist():
@@ -57,6 +63,35 @@ class Assembler:
         self._hold(rows[is_held], tags[is_held])
         return iter(finished)
 
+    def _put_ends_last(
+        self,
+        rows: np.ndarray,
+        tags: np.ndarray,
+        threads: np.ndarray,
+        is_kept: np.ndarray,
+        is_settled: bool,
+    ) -> np.ndarray:
+        """Swaps the end of each step with the last of its late rows, in place.
+
+        Marks the ends that no more rows can follow.
+        """
+        meanings, is_end = self._sites.tags[tags], np.zeros(len(tags), bool)
+        for thread in np.unique(threads).tolist():
+            mine = np.flatnonzero(is_kept & (threads == thread))
+            timely = np.flatnonzero(~meanings["follows_end"][mine])
+            ends_step = meanings["ends_run"][mine[timely]] != ring.NO_RUN
+            # Late rows whose step was taken without them would spoil the next.
+            owner = np.searchsorted(timely, np.arange(len(mine)), "right")
+            is_orphan = meanings["follows_end"][mine] & ~np.append(False, ends_step)[owner]
+            is_kept[mine[is_orphan]] = False
+            ends_step[-1:] &= is_settled
+            ends = mine[timely[ends_step]]
+            lasts = mine[np.append(timely[1:], len(mine))[: len(timely)][ends_step] - 1]
+            for column in (rows, tags):
+                column[ends], column[lasts] = column[lasts], column[ends]
+            is_end[lasts] = True
+        return is_end
+
     def discard(self, thread: int) -> None:
         """Forget the rows of this thread's unfinished step."""
         others = self._threads(self._tags) != thread
@@ -67,7 +102,7 @@ class Assembler:
         return np.array([self._sites.lane_threads[lane] for lane in lanes], np.uint64)[index]
 
     def _hold(self, rows: np.ndarray, tags: np.ndarray) -> None:
-        if len(tags) > _HELD_ROWS:
+        if len(tags) > _HELD_ROWS and (self._sites.tags["ends_run"][tags] == ring.NO_RUN).all():
             order = np.argsort(tags)
             tags, starts = np.unique(tags[order], return_index=True)
             rows = record.merge(rows[order], starts)
@@ -83,9 +118,11 @@ class Assembler:
         is_spoilt = meanings["is_gradient"] & (rows[:, record.NANS] | rows[:, record.INFS] != 0)
         spoilt = np.logical_or.reduceat(is_spoilt, begins) * chunks.NONFINITE_GRADIENT
         table["flags"] = meanings["flags"][ends] | spoilt
+        squares = rows[:, record.SQUARES :] * meanings["is_gradient"][:, None]
+        norms = record.norms_of(np.add.reduceat(squares.view(np.float64), begins))
         whole = np.ones(len(ends), bool)
         if self._whole_again is not None:
             whole[0] = thread in self._whole_again
             self._whole_again.add(thread)
         series = np.ascontiguousarray(meanings["series"])
-        return Steps(rows, series, begins, ends, meanings["ends_run"][ends], table, whole)
+        return Steps(rows, series, begins, ends, meanings["ends_run"][ends], table, norms, whole)

@@ -17,6 +17,7 @@ from probe._analysis.findings import find
 from probe._core.warn import WarnOnce, logger
 from probe._findings.finding import Finding, to_fields
 from probe._recording.assembly import Steps
+from probe._recording.figures import Figures
 from probe._recording.options import Options
 from probe._recording.sites import Sites
 from probe._storage import failure
@@ -52,6 +53,7 @@ class LiveRun:
         self.suspects: frozenset[Suspect] = frozenset()
         self.failure: bytes | Path | None = None
         """The file of the step that did harm; its contents, if there is nowhere to put it."""
+        self.figures = Figures()
         self._options, self._warn = options, warn
         self._info, self._series = sites.runs[number], sites.series
         self._writers: dict[int, StreamWriter] = {}
@@ -71,6 +73,7 @@ class LiveRun:
             logdir = self._options.logdir
             if logdir is not None and not self._writers:
                 self._folder = RunFolder(logdir, self._job(logdir))
+            self.figures.expect(replica)
             about = {**self._about(), "replica": replica}
             self._writers[replica] = StreamWriter(self._folder, about, self._series, self._warn)
         return self._writers[replica]
@@ -95,6 +98,7 @@ class LiveRun:
         table = steps.table[keep]
         writer.add_steps(table, steps.rows, steps.series, begins, ends)
         self.steps += len(table)
+        self.figures.add(replica, table, steps.norms[keep])
         self._is_alarmed |= bool((table["flags"] & NONFINITE_GRADIENT).any())
         self._note_nonfinite_losses(table)
 

@@ -26,6 +26,7 @@ class Options:
     first_step: int
     stop_on_error: bool
     tensorboard: Path | None
+    weights: bool
 
 
 def is_tapped(pattern: Activations, layer_name: str) -> bool:
@@ -48,6 +49,7 @@ def check_options(
     first_step: int = 0,
     stop_on_error: bool = False,
     tensorboard: Folder | None = None,
+    weights: bool = False,
 ) -> Options:
     if not isinstance(activations, bool | str | re.Pattern):
         raise TypeError(f"activations must be True, False or a name pattern, not {activations!r}")
@@ -61,6 +63,7 @@ def check_options(
         _whole_number(first_step, "first_step", 0),
         bool(stop_on_error),
         _folder(tensorboard, "tensorboard"),
+        bool(weights),
     )
 
 

@@ -150,10 +150,22 @@ class Pipeline:
                 ring.wait()
 
         def drain_and_act() -> T:
-            self._drain()
+            self._drain(is_settled=True)
             return action()
 
         return self._call(drain_and_act)
+
+    def latest_figures(self, number: int) -> dict[str, float]:
+        """Of the steps that the device has finished. It does not wait for the others."""
+
+        def latest() -> dict[str, float]:
+            self._drain()
+            return self._run(number).figures.latest()
+
+        return self._call(latest)
+
+    def take_epoch_figures(self, number: int) -> dict[str, float]:
+        return self.catch_up(lambda: self._run(number).figures.take_epoch())
 
     def save_findings(self, number: int, findings: list[Finding]) -> None:
         self._call(lambda: self._run(number).save_findings(findings))
@@ -183,7 +195,7 @@ class Pipeline:
 
     def end_run_soon(self, number: int) -> None:
         def end() -> None:
-            self._drain()
+            self._drain(is_settled=True)
             with self._warn.on_failure("write the last records"):
                 if number in self.runs:
                     self.runs[number].close()
@@ -234,7 +246,7 @@ class Pipeline:
         self._review(everything=False)
         self._follow(is_last=False)
 
-    def _drain(self) -> None:
+    def _drain(self, *, is_settled: bool = False) -> None:
         for replica, (ring, assembler) in {} if self.is_inherited else self._rings.items():
             with self._warn.on_failure("collect records"):
                 taken = ring.take()
@@ -242,7 +254,7 @@ class Pipeline:
                     self._warn(
                         "ring", f"could not record a step; training goes on: {taken.complaint}"
                     )
-                for steps in assembler.feed(taken):
+                for steps in assembler.feed(taken, is_settled=is_settled):
                     for number in sorted(set(steps.runs.tolist()) - self._ignored):
                         self._run(number).add(replica, steps, steps.runs == number)
 
@@ -261,7 +273,7 @@ class Pipeline:
         with self._warn.on_failure("wait for the last steps"):
             for ring, _ in self._rings.values():
                 ring.wait()
-        self._drain()
+        self._drain(is_settled=True)
         rings, self._rings = self._rings, {}
         with self._warn.on_failure("give back the buffer"):
             for ring, _ in rings.values():

@@ -20,6 +20,7 @@ TAG = np.dtype(
         ("flags", np.uint8),  # of the step that it ends
         ("is_gradient", bool),
         ("may_be_absent", bool),  # then an empty tensor stands for none
+        ("follows_end", bool),  # of the step that it belongs to
     ]
 )
 
@@ -32,6 +33,7 @@ class Site:
     tensors: int
     run: int
     ends_step: bool
+    follows_end: bool = False
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Sites:
         self.tags = np.zeros(0, TAG)
         self.lane_threads: list[int] = [0]
         """Lanes that were last run by one thread count as one."""
+        self.has_late_rows = False
+        """Whether rows may follow the end of their step, as weights follow their gradients."""
         self._numbers: dict[SeriesKey, int] = {}
         self._used = 0
         self._lock = threading.RLock()
@@ -78,17 +82,22 @@ class Sites:
         return self._numbers[key]
 
     def new_tap(self, series: int, lane: int, run: int) -> Site:
-        return Site(self._add([(series, lane, NO_RUN, 0, False, False)]), 1, run, False)
+        return self.new_part([series], lane, run, follows_end=False)
+
+    def new_part(self, series: Sequence[int], lane: int, run: int, follows_end: bool) -> Site:
+        """For tensors that are not gradients."""
+        tags = [(number, lane, NO_RUN, 0, False, False, follows_end) for number in series]
+        return Site(self._add(tags), len(tags), run, False, follows_end)
 
     def new_step_end(
         self, series: Sequence[int], may_be_absent: Sequence[bool], lane: int, run: int, flags: int
     ) -> Site:
         pairs = zip(series, may_be_absent, strict=True)
-        records = [(number, lane, NO_RUN, 0, True, optional) for number, optional in pairs]
-        first_tag = self._add([*records, (0, lane, run, flags, False, False)])
+        records = [(number, lane, NO_RUN, 0, True, optional, False) for number, optional in pairs]
+        first_tag = self._add([*records, (0, lane, run, flags, False, False, False)])
         return Site(first_tag, len(records), run, True)
 
-    def _add(self, tags: list[tuple[int, int, int, int, bool, bool]]) -> int:
+    def _add(self, tags: Sequence[tuple[int, int, int, int, bool, bool, bool]]) -> int:
         with self._lock:
             first, self._used = self._used, self._used + len(tags)
             if self._used > len(self.tags):

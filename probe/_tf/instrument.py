@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
 
-from probe._recording.options import Activations
+from probe._recording.options import Options
 from probe._recording.sites import RunInfo
 from probe._tf import routes
+from probe._tf.gradients import VariableNames
 from probe._tf.layers import LayerTaps
 from probe._tf.optimizers import OptimizerWatch
 from probe._tf.passes import Passes
@@ -24,6 +26,7 @@ from probe._tf.private.loss_scales import loss_scale_of
 from probe._tf.recorder import Recorder
 from probe._tf.scalings import SCALING_METHODS, Scalings
 from probe._tf.taps import Taps
+from probe._tf.weights import WeightWatch
 
 Diversion = Callable[["Instrument", bool], "Instrument | None"]
 """Takes the instrument that is asked to record, and whether to end a step.
@@ -51,26 +54,34 @@ class Instrument:
     def __init__(
         self,
         model: Any,
-        activations: Activations,
+        options: Options,
         *,
         optimizer: Any = None,
         follows_optimizers: bool = False,
     ) -> None:
         routes.requested()
+        activations = options.activations
         self.model, self.activations, self._optimizer = model, activations, optimizer
         self._passes = Passes(self._discard_taps)
         self.recorder = Recorder(
-            _rows_per_step(model, activations),
+            _rows_per_step(model, options),
             self._passes.before_pass,
             tells_threads_apart=follows_optimizers and model is None,
         )
         self.warn = self.recorder.warn
         self.scalings = Scalings(self.warn, lambda seen: follows_optimizers or seen is optimizer)
-        self.optimizers = OptimizerWatch(self) if follows_optimizers else None
+        self.names: dict[int, VariableNames] = collections.defaultdict(VariableNames)
+        self.weights = WeightWatch(self.recorder, model, self.names) if options.weights else None
+        self._applications = OptimizerWatch(self, records=follows_optimizers)
+        self.optimizers = self._applications if follows_optimizers else None
         self._taps = Taps(self.recorder, self._passes)
         self._layers = LayerTaps(self.tap, activations, model)
         if not follows_optimizers:
             self.recorder.tap_run = self.recorder.sites.new_run(RunInfo({"label": ""}))
+
+    def serves(self, options: Options) -> bool:
+        """Whether it adds the ops that these options ask for, and no others."""
+        return (self.activations, bool(self.weights)) == (options.activations, options.weights)
 
     def intercept(
         self,
@@ -85,8 +96,8 @@ class Instrument:
             found += [(cls, name, self.scalings.scale_loss) for cls, name in scalers]
             if self.activations:
                 found.append((package.layers.Layer, "__call__", self._layers.call))
-            if self.optimizers:
-                found += self.optimizers.interceptors(package)
+            if self.optimizers or self.weights:
+                found += self._applications.interceptors(package)
         for owner, name, interceptor in found:
             patches.add(owner, name, functools.partial(_when, applies, interceptor))
 
@@ -116,7 +127,7 @@ class Instrument:
         loss: Any,
         loss_scale: Any,
     ) -> None:
-        self._passes.end_step()
+        self._passes.note_record()
         if (target := self._target(ends_step=True)) is None:
             return
         target.recorder.before_writing()
@@ -140,6 +151,24 @@ class Instrument:
                 bool(scaling and scaling.skips),
                 peaks,
             )
+
+    def before_update(self, optimizer: Any, variables: Sequence[Any]) -> Callable[[], None] | None:
+        """Gives what to call after it, if its weights are to be recorded."""
+        if not self.weights or not self._trains_with(optimizer, variables):
+            return None
+        follows_end = self._passes.is_recorded or bool(self.optimizers)
+        self._passes.note_update()
+        run = self.run_of(optimizer) if self.optimizers else self.recorder.tap_run
+        # Every replica has the same weights.
+        if run is None or graphs.replica_id() or self._target(ends_step=False) is not self:
+            return None
+        return self.weights.before_update(run, optimizer, variables, follows_end)
+
+    def _trains_with(self, optimizer: Any, variables: Sequence[Any]) -> bool:
+        if self.optimizers or self._optimizer is not None:
+            return bool(self.optimizers) or optimizer is self._optimizer
+        own = set(map(id, getattr(self.model, "trainable_variables", variables)))
+        return not own.isdisjoint(map(id, variables))
 
     def tap(self, value: Any, label: Hashable, suffix: str = "") -> Any:
         target = self._target(ends_step=False)
@@ -173,9 +202,10 @@ def _end_run(recorder: weakref.ref[Recorder], run: int) -> None:
         alive.pipeline.end_run_soon(run)
 
 
-def _rows_per_step(model: Any, activations: Activations) -> int:
+def _rows_per_step(model: Any, options: Options) -> int:
     try:
-        layers = keras_parts.layers_of(model) if activations else None
-        return len(model.trainable_variables) + 2 * len(layers or ()) + 1
+        layers = keras_parts.layers_of(model) if options.activations else None
+        each = 6 if options.weights else 1  # with Adam's two moments, and some statistics
+        return each * len(model.trainable_variables) + 2 * len(layers or ()) + 1
     except (AttributeError, ValueError):  # no model, or one that is not yet built
         return 0

@@ -25,12 +25,15 @@ Method = Callable[..., Any]
 class Runs(Protocol):
     warn: WarnOnce
     scalings: Scalings
+    names: dict[int, VariableNames]
 
     def new_run(self, optimizer: Any) -> int: ...
 
     def record(
         self, run: int, gradients: dict[str, Any], optimizer: Any, loss: Any, loss_scale: Any
     ) -> None: ...
+
+    def before_update(self, optimizer: Any, variables: Sequence[Any]) -> Method | None: ...
 
 
 class _Differentiation(NamedTuple):
@@ -50,12 +53,14 @@ class _Caller:
 
 class OptimizerWatch:
     """Its interceptors pass every call on as it was made. One whose arguments they cannot read, as
-    a subclass may have, is recorded where it calls the method that it overrides."""
+    a subclass may have, is recorded where it calls the method that it overrides.
 
-    def __init__(self, owner: Runs) -> None:
+    Unless it `records`, it leaves the gradients to the user, and only tells of each update.
+    """
+
+    def __init__(self, owner: Runs, *, records: bool) -> None:
         self.runs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._owner = owner
-        self._names: dict[int, VariableNames] = collections.defaultdict(VariableNames)
+        self._owner, self._records = owner, records
         self._callers: dict[tuple[int, int], _Caller] = collections.defaultdict(_Caller)
 
     def interceptors(self, package: ModuleType) -> list[tuple[Any, str, Interceptor]]:
@@ -66,7 +71,7 @@ class OptimizerWatch:
                 "get_unscaled_gradients": self._unscale,
             }
         owners = keras_parts.optimizer_methods(package, *methods)
-        return [(tf.GradientTape, "gradient", self._gradient)] + [
+        return [(tf.GradientTape, "gradient", self._gradient)] * self._records + [
             (cls, name, methods[name]) for cls, name in owners
         ]
 
@@ -96,7 +101,7 @@ class OptimizerWatch:
     def _unscale(self, method: Method, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Keras 2 is handed unscaled gradients to apply; a run holds them as the tape gave them."""
         gradients, args = _read_list(args, kwargs, 0, "grads")
-        if caller := self._caller():
+        if self._records and (caller := self._caller()):
             caller.before_unscaling[id(optimizer)] = (graphs.current_graph(), gradients or [])
         return method(optimizer, *args, **kwargs)
 
@@ -128,12 +133,20 @@ class OptimizerWatch:
         caller = self._caller()
         if not (caller and gradients and variables and _are_gradients(gradients, variables)):
             return apply()
-        self._record(caller, optimizer, gradients, variables)
+        if self._records:
+            self._record(caller, optimizer, gradients, variables)
+        after_update = None
+        with self._owner.warn.on_failure("record the weights"):
+            after_update = self._owner.before_update(optimizer, variables)
         caller.is_applying = True
         try:
-            return apply()
+            result = apply()
         finally:
             caller.is_applying = False
+        if after_update:
+            with self._owner.warn.on_failure("record the weights"):
+                after_update()
+        return result
 
     def _record(
         self, caller: _Caller, optimizer: Any, gradients: list[Any], variables: list[Any]
@@ -148,7 +161,7 @@ class OptimizerWatch:
                     scale = 1.0
             loss = owner.scalings.unscaled(optimizer, _take_loss(caller, variables))
             run = self.run_of(optimizer)
-            named = name_gradients(gradients, variables, self._names[run], "the optimizer's list")
+            named = name_gradients(gradients, variables, owner.names[run], "the optimizer's list")
         if named is not None:
             owner.record(run, named, optimizer, loss, scale)
 

@@ -33,8 +33,8 @@ def models_with(handle_keys: Collection[int]) -> list[Any]:
     return [m for i, (own, m) in enumerate(found) if not any(own <= o for o, _ in found[:i])]
 
 
-def models_trained_by(optimizer: Any) -> list[Any]:
-    return models_with(_ids(keras_parts.known_variables(optimizer)))
+def models_of(variables: Sequence[Any]) -> list[Any]:
+    return models_with(_ids(variables))
 
 
 def handle_ids(models: Sequence[Any], optimizer: Any) -> set[int]:

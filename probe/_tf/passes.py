@@ -35,6 +35,9 @@ class Passes:
 
     def __init__(self, discard_taps: Callable[[], None]) -> None:
         self.has_taps = False
+        self.is_recorded = False
+        """Whether an update that is applied now belongs to a step that has ended."""
+        self._is_applied = False
         self._discard_taps = discard_taps
         self._step = _Step()
         self._with_own_tape: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
@@ -52,14 +55,23 @@ class Passes:
     def before_pass(self) -> None:
         step = self._step
         if (step.has_raised or _ended_by_raising(step.frame)) and not graphs.tape_is_recording():
-            self.end_step()
+            self._forget_step()
             if self.has_taps:
                 self._discard_taps()
 
-    def end_step(self) -> None:
+    def note_update(self) -> None:
+        self._is_applied = not self.is_recorded
+
+    def note_record(self) -> None:
+        """A loop may call `record` before it applies the update, or after."""
+        self.is_recorded, self._is_applied = not self._is_applied, False
+        self._forget_step()
+
+    def _forget_step(self) -> None:
         self._step.has_raised, self._step.frame = False, None
 
     def _enter_tape(self, method: Method, tape: Any) -> Any:
+        self.is_recorded = self._is_applied = False
         if (graph := graphs.function_graph()) is not None:
             self._with_own_tape.add(graph)
         elif tf.executing_eagerly() and not graphs.tape_is_recording():

@@ -6,12 +6,13 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
+from probe._core.roles import Role
 from probe._core.warn import WarnOnce
 from probe._recording.pipeline import Pipeline
 from probe._recording.ring import NO_RUN, capacity_for
@@ -20,10 +21,12 @@ from probe._storage import chunks
 from probe._tf import routes
 from probe._tf.peaks import Peaks
 from probe._tf.private import graphs
-from probe._tf.routes.device_ring import DeviceRing
+from probe._tf.routes.device_ring import DeviceRing, Resource
 
 TapWriter = Callable[[Hashable, tf.Tensor, tf.Tensor | None], Any]
 """Takes a name, a tensor and whether to record it. Gives the op that does."""
+Variables = Mapping[str, Sequence[Resource]]
+"""By name, each with its copy on every replica."""
 
 _NAN = float("nan")  # one object, so that a cache finds it again
 
@@ -141,6 +144,39 @@ class Recorder:
                 self._count({run: 1})
             else:
                 program.steps[run] += 1
+
+    def before_update(
+        self, run: int, updated: Variables, others: Variables, follows_end: bool
+    ) -> Callable[[Variables], None]:
+        """Gives the call that records the update, and the `others` as they are by then."""
+        first, *_ = next(iter(updated.values()))
+        replica, ring = self._ring(first.handle.device, 4 * len(updated) + len(others))
+        program = self._program()
+
+        def site(variables: Iterable[tuple[str, Resource]]) -> Site:
+            series = tuple(self.sites.number((name, v.dtype.name)) for name, v in variables)
+            key = (replica, series, run, follows_end)
+            if key not in program.sites:
+                program.sites[key] = self.sites.new_part(series, program.lane, run, follows_end)
+            return program.sites[key]
+
+        def here(variables: Variables) -> dict[str, Resource]:
+            return {
+                name: next((c for c in copies if c.handle.device == ring.device), copies[0])
+                for name, copies in variables.items()
+            }
+
+        kept = here(updated)
+        with _scope(ring):
+            finish = ring.keep(site([]), list(kept.values()), list(here(others).values()))
+
+        def record(others: Variables) -> None:
+            roles = (Role.UPDATE, Role.WEIGHT)
+            named = [(role.named(path), v) for role in roles for path, v in kept.items()]
+            with _scope(ring):
+                finish(site([*named, *here(others).items()]), list(here(others).values()))
+
+        return record
 
     @contextlib.contextmanager
     def ignoring(self, runs: Set[int]) -> Iterator[None]:

@@ -190,7 +190,7 @@ OTHER_BACKEND = """
 import keras, probe
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
-for use in (probe.Callback, lambda: probe.Probe(model), lambda: probe.explain(model, [[1, 2]], [1])):
+for use in (probe.Callback, lambda: probe.Probe(model), lambda: probe.explain(model, [[1, 2]])):
     try:
         use()
     except RuntimeError as error:

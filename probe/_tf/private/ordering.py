@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import ops
+from tensorflow.python.framework.auto_control_deps_utils import READ_ONLY_RESOURCE_INPUTS_ATTR
 
 from probe._tf.private import graphs
 
@@ -15,6 +17,11 @@ _CALLS = ("StatefulPartitionedCall", "While", "If", "Case")
 
 def after(*operations: tf.Operation | tf.Tensor | None) -> tf.control_dependencies:
     return tf.control_dependencies([op for op in operations if op is not None])
+
+
+def only_reads(operation: tf.Operation, count: int) -> None:
+    """Say that it does not write the `count` variables that follow its first input."""
+    ops.set_int_list_attr(operation, READ_ONLY_RESOURCE_INPUTS_ATTR, range(1, count + 1))
 
 
 class OrderedVariable:

@@ -15,7 +15,7 @@ from probe._recording.sites import Site
 from probe._tf.private import graphs
 from probe._tf.private.ordering import OrderedVariable
 from probe._tf.routes import op, xla
-from probe._tf.routes.device_ring import Write, device_kind
+from probe._tf.routes.device_ring import Finish, Resource, Write, device_kind, keep_values
 
 
 class NativeRing:
@@ -80,6 +80,24 @@ class NativeRing:
         turn.note_write(None if tf.executing_eagerly() else peaks.op)
         return peaks
 
+    def keep(self, site: Site, updated: Sequence[Resource], others: Sequence[Resource]) -> Finish:
+        is_here = all(variable.handle.device == self.device for variable in [*updated, *others])
+        is_float32 = all(variable.dtype == tf.float32 for variable in updated)
+        if not (is_here and is_float32 and self._route_here(self.device) == "op"):
+            return keep_values(self.writer(), updated)
+        turn, handle = self._turn, graphs.captured(self._turn.handle)
+        with turn.after_last_write():
+            kept = op.keep(self._address(site)[1], handle, _handles(updated))
+
+        def finish(site: Site, others: Sequence[Resource]) -> None:
+            if any(variable.handle.device != self.device for variable in others):
+                raise RuntimeError(f"the optimizer was built away from {self.device}")
+            number, variables = self._address(site)[1], _handles([*updated, *others])
+            with turn.after_last_write():
+                turn.note_write(op.record_state(number, handle, variables, kept, len(updated)))
+
+        return finish
+
     def _address(self, site: Site) -> tuple[str, int]:
         """The route from here, and the site's number."""
         route = self._route_here(self.device)
@@ -88,6 +106,10 @@ class NativeRing:
         is_fleeting = route == "op" and tf.executing_eagerly()
         if site not in self._sites:
             self._sites[site] = load_module("_core").Site(
-                self._ring, site.first_tag, site.tensors, site.run, site.ends_step, is_fleeting
+                self._ring, **vars(site), is_fleeting=is_fleeting
             )
         return route, self._sites[site].id
+
+
+def _handles(variables: Sequence[Resource]) -> list[tf.Tensor]:
+    return [graphs.captured(variable.handle) for variable in variables]

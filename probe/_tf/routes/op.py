@@ -9,6 +9,7 @@ from types import ModuleType
 import tensorflow as tf
 
 from probe._core.native import library_path
+from probe._tf.private.ordering import only_reads
 
 
 @functools.cache
@@ -32,3 +33,19 @@ def measure(
 
 def peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return _library().probe_peaks(tensors)
+
+
+def keep(site: int, turn: tf.Tensor, updated: Sequence[tf.Tensor]) -> tf.Tensor:
+    kept = _library().probe_keep(turn, updated, site=site)
+    if not tf.executing_eagerly():
+        only_reads(kept.op, len(updated))
+    return kept
+
+
+def record_state(
+    site: int, turn: tf.Tensor, variables: Sequence[tf.Tensor], kept: tf.Tensor, updated: int
+) -> tf.Operation | None:
+    done = _library().probe_record_state(turn, variables, kept, updated=updated, site=site)
+    if done is not None:
+        only_reads(done, len(variables))
+    return done

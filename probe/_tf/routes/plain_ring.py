@@ -14,7 +14,7 @@ from probe._recording.sites import Site
 from probe._tf.private import graphs
 from probe._tf.private.ordering import OrderedVariable, after
 from probe._tf.routes import plain
-from probe._tf.routes.device_ring import Write
+from probe._tf.routes.device_ring import Finish, Resource, Write, keep_values
 
 _SETTINGS = 1 + 3 * len(formats.DTYPES)  # `every`, which is 0 while it is closed, and the limits
 
@@ -56,6 +56,9 @@ class PlainRing:
     def set_run(self, site: Site, run: int) -> None:
         """Traced ops cannot change, so such a tap scans every step."""
 
+    def keep(self, site: Site, updated: Sequence[Resource], others: Sequence[Resource]) -> Finish:
+        return keep_values(self.writer(), updated)
+
     def wait(self) -> None:
         """Each reading waits already."""
 
@@ -92,7 +95,7 @@ class PlainRing:
             is_open = tf.cast(every > 0, tf.int64)
             is_due = every > 0
             if site.run != NO_RUN:
-                is_due &= tf.equal(step % tf.maximum(every, 1), 0)
+                is_due &= tf.equal((step - int(site.follows_end)) % tf.maximum(every, 1), 0)
             if extras and not site.ends_step:
                 is_due &= extras[0] > 0
 
