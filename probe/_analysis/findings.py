@@ -8,12 +8,13 @@ from probe._analysis.rules.growth import growth
 from probe._analysis.rules.non_finite import non_finite
 from probe._analysis.rules.skips import skips
 from probe._analysis.rules.small_gradients import missing_gradients, small_gradients
+from probe._analysis.rules.uneven import uneven
 from probe._analysis.survey import Survey
 from probe._findings.finding import Findings
 from probe._findings.merging import merge
 from probe._storage.run_data import RunData
 
-_RULES = (non_finite, skips, growth, small_gradients, missing_gradients)
+_RULES = (non_finite, skips, growth, uneven, small_gradients, missing_gradients)
 
 
 def find(run: RunData) -> Findings:

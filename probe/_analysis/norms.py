@@ -17,11 +17,20 @@ class GradientNorm:
         self._run = run
         self._scaled = np.zeros(len(run.steps))
         self._is_known = np.zeros(len(run.steps), bool)
+        self._names: list[str] = []
+        self._largest, self._leader = np.zeros(len(run.steps)), np.zeros(len(run.steps), int)
 
     def add(self, name: str, history: Measures) -> None:
         if role_of(name) is Role.GRADIENT:
             self._scaled = np.hypot(self._scaled, history.norm)
             self._is_known |= history.present
+            self._leader[history.norm > self._largest] = len(self._names)
+            np.fmax(self._largest, history.norm, out=self._largest)
+            self._names.append(name)
+
+    def largest_at(self, index: int) -> str:
+        """The gradient that adds most to it."""
+        return self._names[self._leader[index]]
 
     @property
     def values(self) -> np.ndarray:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from probe._analysis.failure import find_failure, sound_steps
+from probe._analysis.norms import GradientNorm
+from probe._analysis.pace import Paces
 from probe._analysis.reading import usable_scale
 from probe._analysis.thresholds import RECENT_STEPS, STARVED_GRADIENT, STARVED_TAP
 from probe._analysis.trend import Climb, find_climb
-from probe._core.formats import TARGETS, Format
-from probe._core.roles import Role, is_scaled, role_of
+from probe._core.formats import SOURCES, TARGETS, Format, dtype_code
+from probe._core.roles import Role, is_scaled, path_of, role_of
 from probe._storage.run_data import RunData
 from probe._storage.track import Track
 
@@ -72,6 +74,7 @@ class Survey:
         self.failure = find_failure(run)
         self.sound = sound_steps(run, self.failure)
         self.tensors: list[Tensor] = []
+        self.gradient_norm, self.paces = GradientNorm(run), Paces(self.sound)
         self.pools = {role: Pool(len(run.steps)) for role in _STARVED_QUANTA}
 
     @functools.cached_property
@@ -81,17 +84,29 @@ class Survey:
     def step(self, index: int) -> int:
         return int(self.run.steps[index])
 
+    def format_of(self, name: str) -> Format:
+        """The one that it must fit. Statistics and optimizer state are never cast."""
+        role, dtype = role_of(name), self.run.dtype(name)
+        is_cast = Role.GRADIENT.named(path_of(name)) in self.run and role is Role.WEIGHT
+        if role.is_scaled or role.is_tapped or is_cast or dtype is None:
+            return self.format
+        return SOURCES[dtype_code(dtype, name)]
+
     def of_role(self, role: Role) -> list[Tensor]:
         return [tensor for tensor in self.tensors if role_of(tensor.name) is role]
 
     def add(self, name: str, history: Track) -> None:
+        self.gradient_norm.add(name, history)
+        self.paces.add(name, history)
         present = history.present & (history.size > 0)
         is_zero = present & (history.zeros == history.size)
         sound = np.flatnonzero(self.sound & present)
         peaks = history.max_abs[sound]
         unscaled = peaks / self.scale[sound] if is_scaled(name) else peaks
         # A dynamic scale climbs toward overflow on purpose.
-        climb = find_climb(sound, unscaled if self.is_scale_dynamic else peaks, self.format)
+        climb = find_climb(
+            sound, unscaled if self.is_scale_dynamic else peaks, self.format_of(name)
+        )
         has_infs = history.infs > 0
         is_mask = role_of(name) is Role.ACTIVATION and bool(has_infs[sound].any())
         self.tensors.append(

@@ -49,6 +49,19 @@ OUTLIER = 100.0
 DIVERGED = 1e12
 """No sound weight or activation comes near this."""
 
+# Out of line
+
+SPIKE = 10.0
+"""Times the largest norm of the steps before. Batches, and Adam's late bursts, move it by less."""
+SPIKE_OVER_OPENING = 2.0
+"""A model that has converged meets a hard batch with a norm like those that it began with."""
+PACE_STEPS = 512
+"""Enough to hold 16 updates, though each sums the gradients of 32 steps."""
+FAST_PACE, SLOW_PACE = 30.0, 300.0
+"""Times the usual update-to-weight ratio. Healthy layers lag by more than they lead."""
+UNSTABLE_RATIO = 0.01
+"""Ten times the customary ratio. A head that is fine-tuned faster than its body stays under it."""
+
 # Small gradients
 
 SMALL_LOSS = 1e-3

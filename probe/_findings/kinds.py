@@ -77,8 +77,8 @@ GROUPS = {
         Kind(
             "near-overflow",
             _WARNING,
-            "A tensor is climbing toward the format's limit, or a layer's output is within a "
-            "factor of 2 of it",
+            "A tensor, weight or optimizer state is climbing toward its format's limit, or a "
+            "layer's output is within a factor of 2 of it",
         ),
         Kind(
             "predicted-overflow",
@@ -120,6 +120,19 @@ GROUPS = {
             "A cast to an integer, a rounding op or `stop_gradient` leaves variables with no "
             "gradient",
             (Harm.NO_GRADIENT,),
+        ),
+    ),
+    "Out of line": (
+        Kind(
+            "gradient-spike",
+            _WARNING + _NOTE,
+            "The gradient norm leaps to ten times its recent largest. A note if it is clipped",
+        ),
+        Kind(
+            "update-ratio",
+            _WARNING,
+            "For its size, a variable changes far faster or more slowly than the others. Needs "
+            "`weights=True`",
         ),
     ),
     "Precision": (

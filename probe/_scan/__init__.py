@@ -17,6 +17,8 @@ def scan(x: Any, *, target: str = "float16", scale: float = 1.0) -> Any:
     `x` is a NumPy or CuPy array, an eager TensorFlow tensor or a DLPack exporter, and gives a
     `Stats`. A list or dict of them gives a list or dict; None in one stays None.
     """
+    if isinstance(x, Mapping | list | tuple):
+        _refuse_integers(x)
     if isinstance(x, Mapping):
         found = _scan_all(list(x.values()), [f"x[{key!r}]" for key in x], target, scale)
         return dict(zip(x, found, strict=True))
@@ -25,6 +27,22 @@ def scan(x: Any, *, target: str = "float16", scale: float = 1.0) -> Any:
     if x is None:
         raise TypeError("x is None; probe scans floating-point arrays")
     return _scan_all([x], ["x"], target, scale)[0]
+
+
+def _refuse_integers(items: Any) -> None:
+    """A list of variables often holds a counter or a seed."""
+    is_dict = isinstance(items, Mapping)
+    for key, item in items.items() if is_dict else enumerate(items):
+        dtype = getattr(item, "dtype", "")
+        if getattr(dtype, "kind", "") == "f":  # NumPy is slow to give a dtype's name
+            continue
+        if (dtype := str(getattr(dtype, "name", dtype))).startswith(("int", "uint", "bool")):
+            name = getattr(item, "path", None) or getattr(item, "name", None)
+            kept = "{k: v for k, v in x.items() if %s}" if is_dict else "[v for v in x if %s]"
+            raise TypeError(
+                f"x[{key!r}]{f' ({name})' if name else ''} is {dtype}; probe scans only floats. "
+                "To leave it out, scan " + kept % '"float" in str(v.dtype)'
+            )
 
 
 def _scan_all(items: list[Any], labels: list[str], target: str, scale: float) -> list[Stats | None]:

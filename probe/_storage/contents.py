@@ -86,6 +86,7 @@ _ABOUT: dict[str, Check] = {
     "compute_dtype": _optional(_is_text),
     "scale_is_measured": _one_of(True, False),
     "layers": _list_of(_tuple_of(_is_text, _is_text)),
+    "clips_gradients": _one_of(True, False),
     "replica": _whole(MOST_REPLICAS),
     "replicas": _whole(MOST_REPLICAS + 1),
 }

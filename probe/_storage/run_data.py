@@ -42,6 +42,7 @@ class RunData:
         self.compute_dtype = about.get("compute_dtype")
         self.scale_is_measured = about.get("scale_is_measured", False)
         self.layer_paths = dict(about.get("layers", ()))
+        self.clips_gradients = about.get("clips_gradients", False)
         self.replicas = [_replica_of(stream) for stream in self.streams]
         self.dropped = max(stream.dropped for stream in self.streams)
         self.has_norms = all(stream.version >= 2 for stream in self.streams)

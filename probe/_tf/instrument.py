@@ -136,7 +136,10 @@ class Instrument:
             run = run if target is self else target.recorder.tap_run
             info = target.recorder.sites.runs[run]
             if "compute_dtype" not in info.about:
-                info.about = {**info.about, "compute_dtype": keras_parts.compute_dtype(self.model)}
+                info.about = info.about | {
+                    "compute_dtype": keras_parts.compute_dtype(self.model),
+                    "clips_gradients": _clips(optimizer),
+                }
             if self._layers.paths:
                 info.about = {**info.about, "layers": self._layers.paths}
             used = self.scalings.take_scale(optimizer)
@@ -195,6 +198,12 @@ def _when(
     applies: Callable[[], bool], interceptor: Interceptor, method: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     return interceptor(method, *args, **kwargs) if applies() else method(*args, **kwargs)
+
+
+def _clips(optimizer: Any) -> bool:
+    both = optimizer, getattr(optimizer, "inner_optimizer", None)
+    ways = ("clipnorm", "global_clipnorm", "clipvalue")
+    return any(getattr(each, way, None) is not None for each in both for way in ways)
 
 
 def _end_run(recorder: weakref.ref[Recorder], run: int) -> None:

@@ -43,7 +43,7 @@ def test_a_forgotten_scale_loss_is_suspected():
 
 @pytest.mark.parametrize("name", FAILURES)
 def test_a_fixed_failure_is_healthy(name):
-    run = record(FAILURES[name](True), activations=True)
+    run = record(FAILURES[name](True), activations=True, weights=True)
     assert verdicts(run) == []
     assert_never_an_error(run)
 
@@ -52,7 +52,7 @@ def test_a_fixed_failure_is_healthy(name):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_healthy_model_is_told_so(architecture, policy):
     steps = 1000 if architecture == "mlp" else 150
-    run = record(healthy(architecture, policy, steps), activations=True)
+    run = record(healthy(architecture, policy, steps), activations=True, weights=True)
     assert str(run.findings()) == "No numerical problem found."
     assert_never_an_error(run)
 

@@ -8,7 +8,7 @@ from probe._analysis import names
 from probe._analysis.divergence import LOWER_THE_RATE, divergence_before
 from probe._analysis.survey import Survey, Tensor
 from probe._analysis.trend import Climb
-from probe._core.roles import is_scaled, role_of
+from probe._core.roles import Role, is_scaled, role_of
 from probe._core.text import counted, number
 from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Cause, Harm, Symptom
@@ -30,11 +30,15 @@ def growth(survey: Survey) -> Iterator[Finding]:
             step=diverging.start,
         )
     elif climbing:
-        # Growing activations make gradients grow, not the other way round.
-        tensor, climb = max(climbing, key=lambda c: (not is_scaled(c[0].name), c[1].high))
+        tensor, climb = max(climbing, key=lambda c: (_upstream(c[0].name), c[1].high))
         yield _climbing(survey, tensor, climb, len(climbing) - 1)
     elif survey.is_prediction:
         yield from _past_the_target(survey)
+
+
+def _upstream(name: str) -> tuple[bool, bool]:
+    """Growing weights make activations grow, and those make gradients grow."""
+    return role_of(name) is Role.WEIGHT, not is_scaled(name)
 
 
 def _stands_out(survey: Survey, tensor: Tensor, climb: Climb) -> bool:
@@ -46,7 +50,8 @@ def _stands_out(survey: Survey, tensor: Tensor, climb: Climb) -> bool:
 
 
 def _climbing(survey: Survey, tensor: Tensor, climb: Climb, others: int) -> Finding:
-    limit, start, stop = survey.format, survey.step(climb.start), survey.step(climb.stop)
+    limit = survey.format_of(tensor.name)
+    start, stop = survey.step(climb.start), survey.step(climb.stop)
     unscaled = "unscaled " * (is_scaled(tensor.name) and survey.is_scale_dynamic)
     message = (
         f"{tensor.name} is climbing toward overflow: its largest {unscaled}value rose from "
@@ -61,6 +66,10 @@ def _climbing(survey: Survey, tensor: Tensor, climb: Climb, others: int) -> Find
         message += f" The same goes for {counted(others, 'other tensor')}."
     if is_scaled(tensor.name):
         fix = "lower the learning rate, or the loss scale if it is fixed."
+    elif role_of(tensor.name) is Role.OPTIMIZER and limit.name == "float16":
+        fix = "keep the variables, and so the optimizer's state, in float32: use mixed_float16."
+    elif not role_of(tensor.name).is_tapped:
+        fix = "add weight decay, or lower the learning rate."
     else:
         fix = "normalise that layer's input, add weight decay, or run it in float32 or bfloat16."
         if survey.run.compute_dtype != "float16":
@@ -78,7 +87,7 @@ def _climbing(survey: Survey, tensor: Tensor, climb: Climb, others: int) -> Find
 
 def _past_the_target(survey: Survey) -> Iterator[Finding]:
     limit = survey.format
-    beyond = [t for t in survey.tensors if t.peak > limit.max]
+    beyond = [t for t in survey.tensors if t.peak > limit.max and survey.format_of(t.name) == limit]
     if beyond and (survey.scale == 1).all():
         worst = max(beyond, key=lambda tensor: tensor.peak)
         message = (
