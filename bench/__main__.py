@@ -13,7 +13,7 @@ from bench.results import Row
 from probe._cli.quiet import import_tensorflow
 from probe._core.native import load_module
 
-SECTIONS = ["kernel", "record", "steps", "scaling", "tracing", "long-run"]
+SECTIONS = ["kernel", "record", "steps", "keeping", "scaling", "tracing", "long-run"]
 
 
 def _machine() -> dict[str, str]:
@@ -30,7 +30,7 @@ def _machine() -> dict[str, str]:
 
 
 def _tables(args: argparse.Namespace) -> Iterator[Iterator[Row]]:
-    from bench import long_run, record, steps, tracing
+    from bench import contenders, long_run, record, steps, tracing
 
     quick, chosen = args.quick, args.only
     seconds = args.seconds or (1 if quick else 10)
@@ -38,17 +38,23 @@ def _tables(args: argparse.Namespace) -> Iterator[Iterator[Row]]:
         yield kernel.against_a_read(seconds)
     if "record" in chosen:
         yield record.against_peers(seconds)
-    if "steps" in chosen:
-        for model in args.models or (["mlp"] if quick else steps.models.MODELS):
-            for mode in args.modes:
-                yield steps.added_time(model, mode, args.seconds or (3 if quick else 60))
+    models = args.models or (["mlp"] if quick else steps.models.MODELS)
+    everyone = [contenders.PROBE, contenders.ACTIVATIONS, contenders.WEIGHTS, *contenders.PEERS]
+    for setting in itertools.starmap(
+        steps.Setting, itertools.product(models, args.modes, args.optimizers)
+    ):
+        step_seconds = args.seconds or (3 if quick else 60)
+        if "steps" in chosen:
+            yield steps.added_time(setting, step_seconds, args.contenders or everyone)
+        if "keeping" in chosen:
+            yield steps.keeping_steps(setting, step_seconds)
     if "scaling" in chosen:
         yield itertools.chain(
             kernel.scaling_with_values(seconds, 10**8 if quick else 10**9),
             record.scaling_with_tensors(seconds, 1000 if quick else 10_000),
         )
     if "tracing" in chosen and not (quick and chosen == SECTIONS):
-        yield tracing.first_call(1 if quick else 5)
+        yield tracing.first_calls(1 if quick else 3)
     if "long-run" in chosen:
         yield long_run.long_run(2000 if quick else 100_000)
 
@@ -60,6 +66,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--models", nargs="+", choices=["mlp", "cnn", "transformer", "lstm"])
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--optimizers", nargs="+", choices=["adam", "sgd"], default=["adam"])
+    parser.add_argument("--contenders", nargs="+", metavar="NAME", help="as the table names them")
     parser.add_argument("--seconds", type=float, help="of timing for each model and mode")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for JSON and chart")
     args = parser.parse_args()

@@ -23,10 +23,13 @@ from probe._tf.routes import plain
 
 BASE, CONTROL = "nothing", "nothing again"
 PROBE, ACTIVATIONS = "probe", "probe with activations"
+WEIGHTS, CAUGHT = "probe with weights", "probe, keeping the steps"
+OURS = [PROBE, ACTIVATIONS, WEIGHTS, CAUGHT]
+SUM = "reduce_sum of each gradient"
 CHECK, HEALTH = "check_numerics", "FULL_HEALTH on each gradient"
 ENABLED_CHECK, DUMP = "enable_check_numerics", "enable_dump_debug_info"
 HISTOGRAM, PLAIN = "tf.summary.histogram", "plain ops"
-PEERS = [CHECK, HEALTH, ENABLED_CHECK, DUMP, HISTOGRAM, PLAIN]
+PEERS = [SUM, CHECK, HEALTH, ENABLED_CHECK, DUMP, HISTOGRAM, PLAIN]
 MODES = ["graph", "jit", "fit"]
 _FULL_HEALTH = 4  # in TensorFlow's TensorDebugMode
 
@@ -98,14 +101,15 @@ class Trainer:
             yield _LOOKS.get(name)
 
     def _probe_options(self) -> dict[str, object]:
-        return {"logdir": self._folder, "activations": self._name == ACTIVATIONS}
+        more = {"activations": self._name == ACTIVATIONS, "weights": self._name == WEIGHTS}
+        return {"logdir": self._folder, **more}
 
     def _loop(self, look: Look | None) -> None:
         model, x, y = self._workload
         x, y, optimizer = tf.constant(x), tf.constant(y), model.optimizer
         with contextlib.ExitStack() as stack:
             watcher = None
-            if self._name in (PROBE, ACTIVATIONS):
+            if self._name in OURS:
                 watcher = stack.enter_context(probe.Probe(model, **self._probe_options()))
                 self._pipeline = lambda: watcher._session.pipeline
 
@@ -118,9 +122,10 @@ class Trainer:
                 optimizer.apply(gradients, model.trainable_variables)
                 return loss, seen
 
+            call = watcher.watch(step) if self._name == CAUGHT else step
             while True:
                 self._between_steps()
-                step(x, y)
+                call(x, y)
 
     def _fit(self, look: Look | None) -> None:
         model, x, y = self._workload
@@ -136,8 +141,8 @@ class Trainer:
         pause = keras.callbacks.Callback()
         pause.on_train_batch_begin = lambda batch, logs=None: self._between_steps()
         callbacks = [pause]
-        if self._name in (PROBE, ACTIVATIONS):
-            callbacks.append(probe.Callback(**self._probe_options()))
+        if self._name in OURS:
+            callbacks.append(probe.Callback(**self._probe_options(), explain=self._name == CAUGHT))
             self._pipeline = lambda: callbacks[1]._fit.session.pipeline
         batches = tf.data.Dataset.from_tensors((x, y)).repeat()
         try:
@@ -167,6 +172,7 @@ def _histograms(tensors: list[tf.Tensor]) -> None:
 
 
 _LOOKS: dict[str, Look] = {
+    SUM: lambda tensors: tf.stack([tf.reduce_sum(tensor) for tensor in tensors]),
     CHECK: _check,
     HEALTH: lambda tensors: tf.stack([full_health(tensor) for tensor in tensors]),
     HISTOGRAM: _histograms,

@@ -91,9 +91,9 @@ def against_peers(seconds: float) -> Iterator[Row]:
     tensors = _variables([(256,)] * 200, "float32")
     peer = "check_numerics"
     times = _race({"record": tensors}, {peer: _peer(peer, tensors)}, seconds)
-    ratio, note = estimate(times["record"] / times[peer]), _milliseconds(times, "record", peer)
-    yield Row("record", f"200 x 256 values, record / {peer}", ratio, "x", note, at_most=1)
-    ratio = estimate(times["record call"] / times[peer])
+    ratio, note = estimate(times[peer] / times["record"]), _milliseconds(times, "record", peer)
+    yield Row("record", f"200 x 256 values, {peer} / record", ratio, "x", note, at_least=2)
+    ratio = estimate(times[peer] / times["record call"])
     yield Row("record", "the same, without draining and writing", ratio)
 
 

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -12,20 +13,25 @@ import tensorflow as tf
 
 from bench import contenders as c
 from bench import models
-from bench.profiled import own_seconds
 from bench.results import Row
 from probe._core.timing import Estimate, estimate, interleave
 
 _SLOW = [c.ENABLED_CHECK, c.DUMP, c.HISTOGRAM, c.PLAIN]
-_PROFILED_STEPS = 9
+_OPTIMIZERS = {"adam": keras.optimizers.Adam, "sgd": keras.optimizers.SGD}
 
 
-def _workload(build: Callable[[], models.Workload]) -> models.Workload:
+class Setting(NamedTuple):
+    model: str
+    mode: str
+    optimizer: str
+
+
+def _workload(build: Callable[[], models.Workload], optimizer: str = "adam") -> models.Workload:
     keras.utils.set_random_seed(0)
     model, x, y = build()
     # Slow enough that the repeated batch is not learnt, which would leave no gradient to look at.
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(1e-7), loss)
+    model.compile(_OPTIMIZERS[optimizer](1e-7), loss)
     model.optimizer.build(model.trainable_variables)
     return model, x, y
 
@@ -62,54 +68,54 @@ def why_unusable(name: str, mode: str) -> str | None:
     return None
 
 
-def added_time(model: str, mode: str, seconds: float) -> Iterator[Row]:
-    section = f"{model}, {mode}"
-    notes = {name: note for name in c.PEERS if (note := why_unusable(name, mode))}
+def _race(
+    names: Sequence[str], setting: Setting, seconds: float, notes: dict[str, str]
+) -> dict[str, np.ndarray]:
+    """A peer that fails gets a note instead."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         trainers = {}
-        for name in (c.BASE, c.CONTROL, c.PROBE, c.ACTIVATIONS, *c.PEERS):
-            if name not in notes:
-                trainer = c.Trainer(name, mode, _workload(models.MODELS[model]), Path(folder, name))
-                stack.enter_context(contextlib.closing(trainer))
-                try:
-                    trainer.warm_up()
-                    trainers[name] = trainer
-                except Exception as error:
-                    if name not in c.PEERS:
-                        raise
-                    notes[name] = _failure(error)
-        # Slow peers need few rounds, and would leave too few for telling 1% from nothing.
-        slow = {name: trainer for name, trainer in trainers.items() if name in (c.BASE, *_SLOW)}
-        few = interleave(slow, seconds=seconds / 10, min_rounds=5)
-        fast = {name: trainer for name, trainer in trainers.items() if name not in _SLOW}
-        many = interleave(fast, seconds=seconds, min_rounds=3)
-        own = {}
-        for name in (c.PROBE, c.ACTIVATIONS):
-            upkeep = trainers[name].upkeep.seconds_per_step()
-            many[name] += upkeep
-            own[name] = upkeep + np.array(
-                [own_seconds(trainers[name]) for _ in range(_PROFILED_STEPS)]
-            )
+        for name in (name for name in names if name not in notes):
+            workload = _workload(models.MODELS[setting.model], setting.optimizer)
+            trainer = c.Trainer(name, setting.mode, workload, Path(folder, name))
+            stack.enter_context(contextlib.closing(trainer))
+            try:
+                trainer.warm_up()
+                trainers[name] = trainer
+            except Exception as error:
+                if name not in c.PEERS:
+                    raise
+                notes[name] = _failure(error)
+        times = interleave(trainers, seconds=seconds, min_rounds=3)
+        for name in trainers.keys() & c.OURS:
+            times[name] += trainers[name].upkeep.seconds_per_step()
+        return times
 
+
+def added_time(setting: Setting, seconds: float, chosen: Sequence[str]) -> Iterator[Row]:
+    section = ", ".join(setting)
+    notes = {n: note for n in chosen if n in c.PEERS and (note := why_unusable(n, setting.mode))}
+    # Slow peers need few rounds, and would leave too few for telling 1% from nothing.
+    fast, slow = ([name for name in chosen if (name in _SLOW) == wanted] for wanted in (0, 1))
+    many = _race([c.BASE, c.CONTROL, *fast], setting, seconds, notes)
+    few = _race([c.BASE, *slow], setting, seconds / 10, notes) if slow else {}
     base = (many[c.BASE] + many[c.CONTROL]) / 2
-    added = {name: estimate(few[name] / few[c.BASE] - 1) for name in trainers if name in _SLOW}
-    added |= {name: estimate(many[name] / base - 1) for name in fast}
+    added = {name: estimate(few[name] / few[c.BASE] - 1) for name in few}
+    added |= {name: estimate(many[name] / base - 1) for name in many}
     added[c.CONTROL] = estimate(many[c.CONTROL] / many[c.BASE] - 1)
     yield Row(section, c.BASE, estimate(base * 1e3), "ms", f"{len(base):,} rounds")
-    for name in (c.CONTROL, c.PROBE, c.ACTIVATIONS, *c.PEERS):
-        ceiling = _ceiling(name, model, added)
+    for name in (c.CONTROL, *chosen):
+        ceiling = _ceiling(name, setting.model, added)
         yield Row(section, name, added.get(name), "%", notes.get(name, ""), at_most=ceiling)
-        if name in own:
-            share = estimate(own[name] / np.median(base))
-            yield Row(section, f"{name}, by the profiler", share, "%", at_most=ceiling)
+
+
+def keeping_steps(setting: Setting, seconds: float) -> Iterator[Row]:
+    """By the mean, since a median would hide the occasional copy of every variable."""
+    times = _race([c.PROBE, c.CAUGHT], setting, seconds, {})
+    added = estimate((times[c.CAUGHT] - times[c.PROBE]) / times[c.PROBE].mean(), np.mean)
+    yield Row(", ".join(setting), f"{c.CAUGHT}, over probe", added, "%", at_most=0.02)
 
 
 def _ceiling(name: str, model: str, added: dict[str, Estimate]) -> float | None:
-    def of(*peers: str) -> list[float]:
-        return [added[peer].value for peer in peers if peer in added]
-
-    if name == c.ACTIVATIONS:
-        return min([0.05, *(share / 5 for share in of(c.ENABLED_CHECK))])
-    if name == c.PROBE and model == "mlp":
-        return min((share / 8 for share in of(c.CHECK, c.HEALTH)), default=None)
-    return 0.01 if name == c.PROBE else None
+    if model == "mlp":
+        return added[c.CHECK].value / 8 if name == c.PROBE and c.CHECK in added else None
+    return {c.PROBE: 0.01, c.ACTIVATIONS: 0.03}.get(name)

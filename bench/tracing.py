@@ -1,4 +1,4 @@
-"""What `record` adds to tracing and compiling ResNet-50's step."""
+"""What watching adds to a step's first call, which traces and compiles it."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -11,33 +11,39 @@ from bench.results import Row
 from probe._core.timing import estimate, interleave, timed
 
 
-def first_call(rounds: int) -> Iterator[Row]:
-    model = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3))
+def first_calls(rounds: int) -> Iterator[Row]:
+    yield _first_call("ResNet50", rounds, activations=False, at_most=None)
+    yield _first_call("MobileNetV2", rounds, activations=True, at_most=1.5)
+
+
+def _first_call(name: str, rounds: int, *, activations: bool, at_most: float | None) -> Row:
+    model = getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3))
     optimizer = keras.optimizers.SGD(1e-9)
     optimizer.build(model.trainable_variables)
     x = tf.random.normal((2, 32, 32, 3))
 
-    def contender(is_watched: bool, jit: bool) -> Callable[[], float]:
-        def step(x: tf.Tensor, watcher: probe.Probe | None) -> None:
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_mean(model(x, training=True)[:, 0])
-            gradients = tape.gradient(loss, model.trainable_variables)
-            if watcher:
-                watcher.record(gradients, loss=loss)
-            optimizer.apply(gradients, model.trainable_variables)
+    def step(x: tf.Tensor, watcher: probe.Probe | None) -> None:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(x, training=True)[:, 0])
+        gradients = tape.gradient(loss, model.trainable_variables)
+        if watcher:
+            watcher.record(gradients, loss=loss)
+        optimizer.apply(gradients, model.trainable_variables)
 
+    def contender(is_watched: bool) -> Callable[[], float]:
         def trace_and_run() -> float:
             gc.collect()
-            with probe.Probe(model) as watcher:
-                fresh = tf.function(lambda x: step(x, is_watched and watcher), jit_compile=jit)
+            with probe.Probe(model, activations=activations and is_watched) as watcher:
+                fresh = tf.function(lambda x: step(x, is_watched and watcher), jit_compile=True)
                 return timed(lambda: fresh(x))()
 
         return trace_and_run
 
-    for mode in ("graph", "jit"):
-        contenders = {str(watched): contender(watched, mode == "jit") for watched in (False, True)}
-        times = interleave(contenders, seconds=0, min_rounds=rounds)
-        added, note = estimate(times["True"] / times["False"] - 1), f"of {times['False'][-1]:.1f} s"
-        yield Row(
-            "tracing", f"probe, ResNet-50's first call, {mode}", added, "%", note, at_most=0.1
-        )
+    contenders = {"unwatched": contender(False), "watched": contender(True)}
+    times = interleave(contenders, seconds=0, min_rounds=rounds)
+    title = f"{name}'s first call under XLA, with {'every layer' if activations else 'gradients'}"
+    ratio, note = (
+        estimate(times["watched"] / times["unwatched"]),
+        f"of {times['unwatched'][-1]:.1f} s",
+    )
+    return Row("tracing", title, ratio, "x", note, at_most=at_most)

@@ -6,7 +6,7 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _RESAMPLES = 2000
 
 
 class Estimate(NamedTuple):
-    """A median, and its 95% confidence interval."""
+    """An average, and its 95% confidence interval."""
 
     value: float
     low: float
@@ -46,9 +46,9 @@ def timed(action: Callable[[], object]) -> Callable[[], float]:
     return run
 
 
-def estimate(samples: Sequence[float] | np.ndarray) -> Estimate:
+def estimate(samples: Sequence[float] | np.ndarray, average: Any = np.median) -> Estimate:
     """By the bootstrap."""
     values, rng = np.asarray(samples), np.random.default_rng(0)
-    medians = [np.median(rng.choice(values, len(values))) for _ in range(_RESAMPLES)]
-    low, high = np.percentile(medians, [2.5, 97.5])
-    return Estimate(float(np.median(values)), float(low), float(high))
+    resampled = [average(rng.choice(values, len(values))) for _ in range(_RESAMPLES)]
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return Estimate(float(average(values)), float(low), float(high))

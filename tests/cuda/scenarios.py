@@ -79,7 +79,7 @@ def lists_split_only_when_they_must(gpu):
         return gpu.calls("cuLaunchKernel") - before
 
     assert launches([512 * 512 * 9] * 214) == 1  # as many as ResNet-50's, each as its largest
-    assert [launches([1] * count) for count in (0, 240, 241, 1000)] == [0, 1, 2, 5]
+    assert [launches([1] * count) for count in (0, 241, 242, 1000)] == [0, 1, 2, 5]
     assert launches([0, 0]) == 0
     assert launches([2**44] * 3) == 3  # two would number more tiles than 32 bits hold
     for size in (-1, 2**46, 2**63 - 1):

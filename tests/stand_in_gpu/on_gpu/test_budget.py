@@ -97,6 +97,24 @@ def test_a_step_that_is_left_out_scans_nothing(gpu, mode):
     assert watcher.history().steps.tolist() == [0, 3, 6]
 
 
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_weights_updates_and_state_each_get_records_budget(gpu, mode):
+    def events(weights):
+        variables = [tf.Variable(tf.ones(SIZE)) for _ in range(12)]
+        gradients, optimizer = [v + 1 for v in variables], keras.optimizers.SGD(momentum=0.5)
+        optimizer.build(variables)
+
+        @WRAPS[mode]
+        def step():
+            watcher.record(gradients, variables=variables)
+            optimizer.apply(gradients, variables)
+
+        with probe.Probe(weights=weights) as watcher:
+            return events_of(gpu, step)
+
+    assert_within(median(events(True)).beyond(median(events(False))), 3)
+
+
 def small_model():
     keras.mixed_precision.set_global_policy("mixed_float16")
     model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), keras.layers.Dense(1)])
@@ -144,6 +162,24 @@ def test_fit_with_activations(gpu, jit_compile):
     taps = sum(name.startswith("act/") for name in callback.history().names)
     assert taps >= 2
     assert_within(added, 2 + taps * (4 if jit_compile else 2))
+
+
+def test_keeping_the_steps_for_a_replay_waits_for_nothing(gpu):
+    def events(is_kept):
+        w = tf.Variable(tf.ones(SIZE))
+
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                loss = w * w
+            watcher.record([gradient := tape.gradient(loss, w)])
+            w.assign_sub(gradient / 8)
+
+        with probe.Probe() as watcher:
+            return events_of(gpu, watcher.watch(step) if is_kept else step)
+
+    added = median(events(True)).beyond(median(events(False)))
+    assert added.host_copies <= 0 and added.waits <= 0, added
 
 
 def test_the_xla_handler_joins_the_steps_cuda_graph(gpu):

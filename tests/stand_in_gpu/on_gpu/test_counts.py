@@ -85,6 +85,53 @@ def test_fit_with_activations(gpu, jit_compile):
     assert_same(run, fit_on("/CPU:0"))
 
 
+@pytest.mark.parametrize("mode", WRAPS)
+def test_weights_and_updates(gpu, mode):
+    rng = np.random.default_rng(3)
+    values = [rng.integers(-99, 99, size).astype("float32") for size in (3, 0, 8192, 8200)]
+
+    def record_on(device):
+        with tf.device(device), probe.Probe(weights=True, every=2) as watcher:
+            variables = [tf.Variable(value) for value in values]
+            optimizer = keras.optimizers.SGD(0.5, name="sgd")
+            optimizer.build(variables)
+
+            @WRAPS[mode]
+            def step():
+                watcher.record(gradients := [v + 1 for v in variables], variables=variables)
+                optimizer.apply(gradients, variables)
+
+            for _ in range(3):
+                step()
+        return watcher.history()
+
+    run = record_on("/GPU:0")
+    assert run["update/Variable#4"].size.tolist() == [8200] * 2
+    assert_same(run, record_on("/CPU:0"))
+
+
+def test_the_failing_step_is_caught(gpu):
+    w = tf.Variable(tf.ones(4), name="w")
+    module = tf.Module()
+    module.w = w
+    with probe.Probe(module) as watcher:
+
+        @watcher.watch
+        @tf.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(w * x)
+            watcher.record([gradient := tape.gradient(loss, w)], loss=loss)
+            w.assign_sub(gradient)
+
+        for number in range(12):
+            step(tf.fill([4], np.nan if number == 5 else 1.0))
+    run = watcher.history()
+    run.failure.restore(module)
+    assert (run.failure.step, w.numpy().tolist()) == (5, [-4] * 4)
+    assert run.findings()[0].kind == "non-finite-input"
+
+
 def test_each_replica_is_recorded_on_its_own_gpu(gpu):
     values = np.ldexp(np.float32(1), np.random.default_rng(2).integers(-30, 20, (2, 4, 50)))
     # The stand-in has no NCCL.
