@@ -19,3 +19,11 @@ def leave_no_global_state():
     for name in ("keras", "tf_keras"):
         if name in sys.modules:
             sys.modules[name].mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(autouse=True)
+def fail_on_a_warning_that_was_made_an_error(caplog):
+    """Under `filterwarnings("error:probe")` probe logs its warning, so as not to end training."""
+    yield
+    records = caplog.get_records("call")
+    assert [r.getMessage() for r in records if (r.name, r.funcName) == ("probe", "warn")] == []

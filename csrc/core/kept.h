@@ -9,7 +9,7 @@ namespace probe {
 // Each copy starts a block of its own, so that a GPU finds it from its tile's number.
 constexpr int kKeptBlockValues = 8192;
 
-constexpr int64_t KeptValues(int64_t size) {
+PROBE_INLINE int64_t KeptValues(int64_t size) {
   return (size + kKeptBlockValues - 1) / kKeptBlockValues * kKeptBlockValues;
 }
 
