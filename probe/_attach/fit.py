@@ -101,7 +101,7 @@ class FitWatch:
 
     def _take_figures(self) -> dict[str, float]:
         """With several optimizers, each but the main one has its label before the names."""
-        pipeline, figures = self.session.pipeline, {}
+        pipeline, figures = self.session.pipeline, dict[str, float]()
         known = pipeline.catch_up(lambda: list(pipeline.runs))
         for run in known:
             label = self._instrument.recorder.sites.runs[run].about["label"]
