@@ -76,11 +76,17 @@ class _Planner:
     def make(self) -> Contents:
         widest = self._trace_widest()
         self.boundaries = Boundaries(self.tree, self.boundaries.base, self.half, widest.calls.made)
-        self.reference = Reference(widest, TARGETS[self.half], self.task.has_loss)
         widest_layout = widest.layout
-        del widest
+        try:
+            self.reference = Reference(widest, TARGETS[self.half], self.task.has_loss)
+        except RunError:
+            if (refusal := self._no_plan(widest_layout, None)).findings:
+                return refusal
+            raise
         if not self.reference.is_finite:
             return self._no_plan(widest_layout, None)
+        self.mistakes = Findings(widest.mistakes())
+        del widest
 
         self.first = self._trace_narrowest()
         self.ranges = Ranges(self.first, self.boundaries, TARGETS[self.half])
@@ -230,15 +236,14 @@ class _Planner:
             after=self._run(wide),
             loss_scale=self._scale(wide) if self.task.has_loss else None,
             half_share=self._shares[layout],
+            findings=self.mistakes,
         )
 
     def _no_plan(self, widest: Layout, before: Errors | None) -> Contents:
         """`before` is None where float32 fails too."""
         self.progress.stage("explaining why no plan can help")
         with install(self.tree, widest):
-            found = explain(
-                functools.partial(self.task.step, 1.0), *self.task.batch, progress=False
-            )
+            found = explain(self.task.unscaled_step(), *self.task.batch, progress=False)
         # What does measured harm goes before any other mistake.
         harms = [finding for finding in found if finding.symptom]
         others = [f for f in found if not f.symptom and f.kind != "not-replayed"]

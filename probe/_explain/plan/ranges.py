@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import statistics
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ class Ranges:
         if form.name == "float16":  # bfloat16 has float32's range
             trial.replayer(1.0).run("measuring every op's range", observer=self, until="gradients")
             self._collect()
+        self._lowest_scale = self._find_lowest_scale()
 
     def __call__(self, event: Event) -> None:
         node = event.node
@@ -84,18 +86,29 @@ class Ranges:
         largest = max((p.size for peaks in narrow for p in peaks if p.is_scaled), default=0)
         if not largest:
             return KERAS_SCALE
-        highest = self._form.max / PLAN_HEADROOM / largest
-        wanted = min(highest, max(KERAS_SCALE, _AMPLE_GRADIENT / largest), _HIGHEST_SCALE)
-        return max(1.0, 2.0 ** math.floor(math.log2(wanted)))
+        wanted = min(max(KERAS_SCALE, _AMPLE_GRADIENT / largest), _HIGHEST_SCALE)
+        return max(self._lowest_scale, self._scale_for(largest, at_most=wanted))
+
+    def _scale_for(self, gradient: float, at_most: float) -> float:
+        return 2.0 ** math.floor(math.log2(min(at_most, self._form.max / PLAN_HEADROOM / gradient)))
+
+    def _find_lowest_scale(self) -> float:
+        """Gradients that are too large in most layers call for a scale under 1, not for float32."""
+        if layer_kinds.in_keras_2(self._boundaries.tree.layers[0]):
+            return 1.0  # Its scaler stops there.
+        each = ([p.size for p in peaks if p.is_scaled] for peaks in self._peaks.values())
+        largest = [max(sizes) for sizes in each if any(sizes)]
+        is_loss_large = largest and statistics.median_low(largest) > self._form.max
+        return self._scale_for(max(largest), at_most=1) if is_loss_large else 1 / PLAN_HEADROOM
+
+    def _allowed(self, peak: Peak) -> float:
+        room = 1 if peak.is_steady else PLAN_HEADROOM
+        return self._form.max / room / (self._lowest_scale if peak.is_scaled else 1)
 
     def _reasons(self, ceiling: float) -> dict[int, str]:
         limit, reasons = self._form.max, {}
         for group, peaks in self._peaks.items():
-            risky = [
-                peak
-                for peak in peaks
-                if limit / (1 if peak.is_steady else PLAN_HEADROOM) < peak.size <= ceiling
-            ]
+            risky = [peak for peak in peaks if self._allowed(peak) < peak.size <= ceiling]
             if risky and group in self._boundaries.groups:
                 # The forward pass comes first, and its first op to overflow is the cause.
                 peak = min(risky, key=lambda peak: (peak.size <= limit, peak.is_scaled))

@@ -39,7 +39,7 @@ class Plan:
 
     @property
     def findings(self) -> Findings:
-        """What is wrong, where no plan can help."""
+        """What is wrong that no plan can help."""
         return self._contents.findings
 
     def apply(self, model: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,12 @@ class Task:
             scaled = tf.cast(loss, tf.float32) * scale
         tape.gradient(scaled, self.model.trainable_variables)
         return loss
+
+    def unscaled_step(self) -> Callable[..., Any]:
+        """With the signature of `compute`, so that findings use the user's names for the batch."""
+        step: Any = functools.partial(self.step, 1.0)
+        step.__signature__ = inspect.signature(self.compute)
+        return step
 
 
 def make_task(model: Any, batch: Sequence[Any], loss: Callable[..., Any] | None) -> Task:
@@ -74,7 +81,7 @@ def _outputs(model: Any, items: int) -> Callable[..., Any]:
     if layer_kinds.is_graph(model):
         if 1 < items == len(layer_kinds.declared_inputs(model)):
             return lambda *batch: model(list(batch))
-        return lambda *batch: model(batch[0])
+        return lambda x, *_: model(x)
     parameters = inspect.signature(model.call).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
     return lambda *batch: model(*batch[: max(len(required), 1)])

@@ -15,15 +15,14 @@ from probe._explain.plan.ranges import KERAS_SCALE
 from probe._explain.plan.tree import OUTSIDE
 from probe._explain.replay.measures import percent
 
-_WIDTH, _MINOR_ROWS = 100, 2
+_WIDTH, _MINOR_ROWS, _LITTLE_WORK = 100, 2, 0.5
 _DIGITS = re.compile(r"\d+")
 
 
 def describe(plan: Contents) -> str:
-    if plan.after is None:
-        parts = [_verdict(plan), str(plan.findings) if plan.findings else ""]
-    else:
-        parts = [_verdict(plan), _layers(plan), _errors(plan), _footing(plan)]
+    parts = [_verdict(plan)]
+    parts += [_layers(plan), _errors(plan), _footing(plan)] if plan.after else []
+    parts += map(str, plan.findings)
     return "\n\n".join(filter(None, parts))
 
 
@@ -89,16 +88,19 @@ def _footing(plan: Contents) -> str:
     if plan.half_share is not None:
         amount = share(plan.half_share, 1) if plan.half_share else "None"
         sentences.append(f"{amount} of the matrix work is in {half}.")
+        if plan.half_share < _LITTLE_WORK and half == "float16":
+            sentences.append("Smaller inputs, or mixed_bfloat16, may allow more.")
     run = f"Verified by running the {'planned ' * bool(plan.reasons)}model"
     if plan.loss_scale and half == "float16":
         scale = f"2^{math.log2(plan.loss_scale):.0f}"
         sentences.append(f"{run}, with a loss scale of {scale}.")
         if plan.loss_scale > KERAS_SCALE:
-            sentences.append(
-                f"Keras's scaler starts far lower: give it initial_scale={plan.loss_scale:.0f}."
-            )
+            start = f"initial_scale={scale.replace('^', '.0**')}"
+            sentences.append(f"Keras's scaler starts lower: give it {start}.")
     else:
         sentences.append(f"{run}.")
     if not plan.has_loss:
         sentences.append("With no loss, the backward pass was not checked.")
+    if any(setting.inputs or setting.outputs for setting in plan.layout):
+        sentences.append("model.save does not keep the plan's casts: apply it again after loading.")
     return textwrap.fill(" ".join(sentences), _WIDTH)

@@ -77,11 +77,10 @@ class Tree:
         parent = self.parents[number]
         if parent == OUTSIDE:
             return ()
-        is_own_op = not layer_kinds.is_stock(self.layers[number]) and all(
-            len(shape) < 2 for shape in self.descriptions[number].shapes
-        )
+        matrices = sum(len(shape) > 1 for shape in self.descriptions[number].shapes)
         # Two Dense layers of one size, such as a query and a key, are not a repeated block.
-        is_block = self.children[number] or is_own_op
+        is_plain = layer_kinds.is_stock(self.layers[number]) or matrices == 1
+        is_block = self.children[number] or not is_plain
         place = self._build(number) if is_block else self.children[parent].index(number)
         return self._role(parent), place
 

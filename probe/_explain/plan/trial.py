@@ -19,9 +19,11 @@ from probe._explain.replay import measures
 from probe._explain.replay.measures import Measures
 from probe._explain.replay.rebuild import NotRebuildableError, rebuild
 from probe._explain.replay.replayer import Missing, Replayer, Result
+from probe._explain.rules.mistakes import mistakes_in
 from probe._explain.trace.capture import capture
 from probe._explain.trace.program import Node, Value
 from probe._explain.trace.step import Step, Variable
+from probe._findings.finding import Finding
 from probe._tf.private.draws import repeatable_draws
 from probe._tf.private.functions import python_body
 from probe._tf.private.graphs import unconverted
@@ -98,6 +100,12 @@ class Trial:
             if isinstance(value, Missing):
                 raise RunError(f"{value.node.type} cannot be run: {value.reason}")
         return self._measured(result, scale)
+
+    def mistakes(self) -> list[Finding]:
+        """Errors that float32 shares, and that agreeing with it would therefore hide."""
+        outputs = self.step.model_outputs
+        result = self.replayer(1.0).run("checking the loss", watch=outputs, until="loss")
+        return [found for found in mistakes_in(self.step, result) if found.severity == "error"]
 
     def _measured(self, result: Result, scale: float) -> Measures:
         found = measures.measure(self.step, result)

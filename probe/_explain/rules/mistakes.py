@@ -40,13 +40,17 @@ _NAMES_SHOWN = 6
 
 
 def mistakes(exam: Examination) -> list[Finding]:
-    step = exam.step
+    return mistakes_in(exam.step, exam.as_written)
+
+
+def mistakes_in(step: Step, replayed: Result) -> list[Finding]:
+    """`replayed` holds the model's outputs."""
     in_loss = step.behind_loss - upstream(step.model_outputs)
     loss_nodes = sorted({value.node for value in in_loss}, key=lambda node: node.order)
     return [
         *_single_units(step),
         *_broadcasts(step, loss_nodes),
-        *_logits_as_probabilities(step, exam.as_written, in_loss),
+        *_logits_as_probabilities(step, replayed, in_loss),
         *_missing_gradients(step),
         *_softmax_outputs(step, loss_nodes),
         *_losses_left_out(step),

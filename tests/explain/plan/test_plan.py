@@ -37,6 +37,10 @@ def in_float32(model):
     return {layer.name for layer in layers if layer.compute_dtype == "float32"}
 
 
+def squared_error(model, x, y):
+    return tf.reduce_mean(tf.square(tf.cast(model(x), tf.float32) - y))
+
+
 def loss_on(model, batch):
     return model.evaluate(*batch, verbose=0)
 
@@ -159,13 +163,24 @@ def test_a_layer_with_no_room_for_a_larger_batch_is_not_safe():
 
 def test_a_tiny_loss_is_judged_at_a_scale_that_suits_it():
     model, batch = build(models.healthy_cnn)
-
-    def loss(x, y):
-        return 1e-12 * tf.reduce_mean(tf.square(tf.cast(model(x), tf.float32) - y))
-
-    plan = probe.plan(model, *batch, loss=loss)
+    plan = probe.plan(model, *batch, loss=lambda x, y: 1e-12 * squared_error(model, x, y))
     assert plan.safe
     assert plan.loss_scale > 2**40
+
+
+def test_a_large_loss_needs_a_low_scale_which_only_keras_3_reaches():
+    model, (x, y) = build(models.healthy_cnn)
+    plan = probe.plan(model, x, y, loss=lambda x, y: 1e7 * squared_error(model, x, y))
+    assert plan.verified
+    assert plan.safe == (plan.loss_scale < 1) == hasattr(keras, "ops")
+
+
+def test_a_mistake_that_float32_shares_is_told():
+    model, (x, _) = build(models.large_inputs)
+    models.compiled(keras, model, "binary_crossentropy")
+    plan = probe.plan(model, x, np.float32(x[:, :1] > 0))
+    assert [finding.kind for finding in plan.findings] == ["logits-as-probabilities"]
+    assert "from_logits=True" in str(plan)
 
 
 def test_with_no_loss_the_outputs_are_compared():
@@ -185,6 +200,14 @@ def test_no_plan_helps_where_float32_fails_too():
     assert "op Log" in plan.findings[0].where
     with pytest.raises(ValueError, match="no plan to apply"):
         plan.apply(model)
+
+
+def test_no_plan_helps_a_bad_batch():
+    model, (x, y) = build(models.large_inputs)
+    assert probe.plan(model, x, y * np.nan).findings[0].where.startswith("input y")
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    plan = probe.plan(models.compiled(keras, model, loss), x, np.full(len(x), 5))
+    assert (plan.verified, plan.findings[0].kind) == (False, "bad-target")
 
 
 def test_no_plan_helps_where_the_loss_function_narrows_its_own_values():
