@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from probe._core.progress import Progress
 from probe._explain.examination import Examination
+from probe._explain.plan.planner import plan
 from probe._explain.precedence import apply_rules
+from probe._explain.replay.kernels import true_float32
 from probe._explain.replay.replayer import Replayer
 from probe._explain.rules.obstacles import check_traced, replay_failure
 from probe._explain.trace.capture import capture
 from probe._explain.trace.step import Step
 from probe._findings.finding import Findings
 from probe._storage.run_data import RunData
+from probe._tf.private import keras_parts
 
 
 def explain(
@@ -73,19 +75,19 @@ def _explain(
         trace = capture(step, batch, training=training)
         check_traced(trace)
         try:
-            replayer = Replayer(Step(trace), progress)
-            return Findings(apply_rules(Examination(replayer, history, at_step)))
+            exam = Examination(Replayer(Step(trace), progress), history, at_step)
+            is_model = keras_parts.is_keras_model(step) and keras_parts.has_stock_train_step(step)
+            if is_model and training is None:
+                exam.has_plan = functools.partial(_has_plan, step, batch)
+            return Findings(apply_rules(exam))
         except Exception as error:
             # The replay leans on TensorFlow's internals, and must not take a training run down.
             return Findings([replay_failure(error)])
 
 
-@contextlib.contextmanager
-def true_float32() -> Iterator[None]:
-    """By default a GPU multiplies float32 as TF32, which has only float16's mantissa."""
-    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
+def _has_plan(model: Any, batch: Sequence[Any]) -> bool:
     try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
+        made = plan(model, *batch, progress=False)
+    except ValueError:  # The model runs only in the dtypes that it has now.
+        return False
+    return made.verified and not made.safe

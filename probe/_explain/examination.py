@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -32,6 +33,8 @@ class Examination:
     ) -> None:
         step = self.step = replayer.step
         self.history, self.at_step = history, at_step
+        self.has_plan: Callable[[], bool] | None = None
+        """Whether `probe.plan` mends the step. None where a plan would not judge the same step."""
         self.stand_ins = stand_ins(step)
         self.restarted, self.fallen_scales = restart_collapsed(replayer.changed(self.stand_ins))
         outputs = step.layer_outputs.keys() & step.learned

@@ -12,6 +12,7 @@ from probe._explain.rules.dead_ends import zero_gradients
 from probe._explain.rules.divergence import divergence
 from probe._explain.rules.mistakes import mistakes, summed_losses
 from probe._explain.rules.obstacles import obstacles
+from probe._explain.rules.remedies import marked
 from probe._explain.rules.scaling_misuse import misused_scale
 from probe._findings.finding import Finding
 
@@ -80,5 +81,5 @@ def apply_rules(exam: Examination) -> list[Finding]:
             if finding.severity == "error":
                 erring.add(rule.find)
             if finding.severity == "error" or finding.kind not in told:
-                found.append(finding)
+                found.append(finding if rule.find is obstacles else marked(finding))
     return found

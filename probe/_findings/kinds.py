@@ -110,8 +110,9 @@ GROUPS = {
         ),
         Kind(
             "no-gradient",
-            _ERROR + _WARNING,
-            "The tape gave `None` for these variables. An error if it did for all",
+            _ERROR + _WARNING + _NOTE,
+            "The tape gave `None` for these variables. An error if it did for all; a note for an "
+            "output that the loss leaves unused",
             (Harm.NO_GRADIENT,),
         ),
         Kind(

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from probe._explain import explain
 from tests.cases.case import Case, mse, seeded
 from tests.explain.helpers import at_first_step, kinds
 
@@ -66,6 +67,22 @@ def test_variables_that_the_loss_does_not_use():
         return tf.reduce_sum(tf.square(model.layers[0].kernel))
 
     assert kinds_for(loss) == ["no-gradient"]
+
+
+def test_a_head_that_the_loss_has_no_use_for_is_only_noted():
+    x = keras.Input((4,))
+    hidden = keras.layers.Dense(4)(x)
+    model = keras.Model(x, [hidden, keras.layers.Dense(4, name="pooler")(hidden)])
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = mse(x, model(x)[0])
+        tape.gradient(loss, model.trainable_variables)
+        return loss
+
+    (finding,) = explain(step, tf.ones((2, 4)))
+    assert (finding.severity, finding.kind) == ("note", "no-gradient")
+    assert "pooler/kernel" in finding.where
 
 
 def test_gradients_that_are_zero_in_float32_too():

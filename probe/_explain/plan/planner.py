@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from probe._core.formats import TARGETS
 from probe._core.progress import Progress
-from probe._explain.diagnose import explain, true_float32
+from probe._explain.examination import Examination
 from probe._explain.plan.agreement import Errors, Reference
 from probe._explain.plan.boundaries import Boundaries
 from probe._explain.plan.contents import POLICIES, SAVES_CASTS, Contents
@@ -25,8 +25,12 @@ from probe._explain.plan.task import Task, make_task
 from probe._explain.plan.tree import OUTSIDE, Tree
 from probe._explain.plan.trial import RunError, Trial
 from probe._explain.plan.work import matrix_work
+from probe._explain.precedence import apply_rules
+from probe._explain.replay.kernels import true_float32
+from probe._explain.replay.replayer import Replayer
 from probe._explain.rules.obstacles import summary
 from probe._explain.trace.capture import capture
+from probe._explain.trace.step import Step
 from probe._findings.finding import Findings
 from probe._tf.private import keras_parts
 
@@ -243,7 +247,8 @@ class _Planner:
         """`before` is None where float32 fails too."""
         self.progress.stage("explaining why no plan can help")
         with install(self.tree, widest):
-            found = explain(self.task.unscaled_step(), *self.task.batch, progress=False)
+            step = Step(capture(self.task.unscaled_step(), self.task.batch))
+            found = apply_rules(Examination(Replayer(step, self.progress)))
         # What does measured harm goes before any other mistake.
         harms = [finding for finding in found if finding.symptom]
         others = [f for f in found if not f.symptom and f.kind != "not-replayed"]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,17 @@ class Precision(enum.Enum):
     FLOAT32 = enum.auto()
     # The format's mantissa with float32's range and accumulators: what rounding alone costs.
     ROUNDED = enum.auto()
+
+
+@contextlib.contextmanager
+def true_float32() -> Iterator[None]:
+    """By default a GPU multiplies float32 as TF32, which has only float16's mantissa."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
 
 def cast(tensor: Any, dtype: Any) -> Any:

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from probe._analysis.thresholds import HARMFUL, MAGNIFIED
+from probe._explain.examination import Examination
 from probe._explain.replay import measures
 from probe._explain.replay.kernels import cast, to_numpy
 from probe._explain.replay.measures import Measures, Quantity
 from probe._explain.replay.replayer import Event, Replayer
+from probe._explain.rules.remedies import UNTRIED, Fix, in_float32
 from probe._explain.search.blame import find_culprits
 from probe._explain.trace.location import locate, op_name
 from probe._explain.trace.program import Node, Value, upstream
@@ -47,9 +49,9 @@ def _sample(array: np.ndarray) -> np.ndarray:
 
 
 def explain_cancellation(
-    replayer: Replayer, measured: Measures, exact: Measures, harmed: dict[Quantity, float]
+    exam: Examination, measured: Measures, exact: Measures, harmed: dict[Quantity, float]
 ) -> list[Finding]:
-    step = replayer.step
+    step, replayer = exam.step, exam.replayer
     symptom, opening = measures.describe_error(step, measured, exact, harmed)
     native, reference = _Sampler(step.behind_loss), _Sampler(step.behind_loss)
     replayer.run("looking for cancellation", step.halves, observer=native, until="gradients")
@@ -78,14 +80,19 @@ def explain_cancellation(
         if origin and origin is not node:
             message += f" The bits are first lost when {origin.type} rounds to {origin.half.name}."
             place = locate(step, origin)._replace(then=f"then {place}")
-        fix = "keep the values in float32 between those ops, or centre them near zero first."
+        fix = Fix("keep the values in float32 between those ops, or centre them near zero first.")
+        if severity == "error":
+            fix = in_float32(exam, [origin or node, node], harmed, "the first of them", "float32")
+            fix = fix._replace(text=f"{fix.text} Or centre the values near zero first {UNTRIED}.")
         return [
             diagnosis(
                 severity,
                 "cancellation",
                 place,
                 message,
-                fix,
+                fix.text,
+                remedy=fix.remedy,
+                verified=fix.verified,
                 symptom=symptom if severity == "error" else None,
             )
         ]

@@ -60,7 +60,7 @@ class _Inquiry:
             return []
         suspects = [node for node, damage in self.damage.items() if damage.kind in _MANTISSA_KINDS]
         findings = self._blame(suspects, dict.fromkeys(harmed, HARMFUL), "error")
-        return findings or explain_cancellation(self.replayer, self.measured, self.exact, harmed)
+        return findings or explain_cancellation(self.exam, self.measured, self.exact, harmed)
 
     def lesser_harm(self) -> list[Finding]:
         limits = self._limits_above_noise(NOTICEABLE)
@@ -186,4 +186,5 @@ def _blame_update(
     if not culprits:
         return []
     opening = measures.describe_error(step, measured, exact, harmed)
-    return [accuse(exam, culprits, damage, *opening, severity="error" if lost else "warning")]
+    severity: Severity = "error" if lost else "warning"
+    return [accuse(exam, culprits, damage, *opening, harmed=harmed, severity=severity)]

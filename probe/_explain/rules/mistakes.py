@@ -178,11 +178,16 @@ def summed_losses(exam: Examination) -> Iterator[Finding]:
 def _missing_gradients(step: Step) -> Iterator[Finding]:
     trained = {gradient.variable for gradient in step.gradients}
     by_cut: dict[Node | None, dict[str, None]] = {}
+    spare_heads = set()
     for objective in step.objectives:
         behind = upstream([objective.target])
+        uses_the_model = bool(trained) and not behind.isdisjoint(step.layer_outputs)
         for gradient in objective.gradients:
             if gradient.values is None and gradient.variable not in trained:
-                between = downstream([gradient.variable.parameter]) & behind
+                reached = downstream([gradient.variable.parameter])
+                between = reached & behind
+                if uses_the_model and not between and reached.intersection(step.model_outputs):
+                    spare_heads.add(gradient.variable.name)
                 cuts = [value.node for value in between if _cuts_gradient(value)]
                 cut = min(cuts, key=lambda node: node.order, default=None)
                 by_cut.setdefault(cut, {})[gradient.variable.name] = None
@@ -193,7 +198,8 @@ def _missing_gradients(step: Step) -> Iterator[Finding]:
             message += " the loss does not use them, or was computed outside the tape."
             fix = "compute all of the loss inside the tape, or stop training these variables."
             yield diagnosis(
-                "warning",
+                # Pretrained models often return a head that the task has no use for.
+                "note" if spare_heads.issuperset(names) else "warning",
                 "no-gradient",
                 Cause(variables=tuple(names)),
                 message,

@@ -28,6 +28,10 @@ from probe._findings.finding import Finding, diagnosis, sentences
 from probe._findings.parts import Cause, Harm, Symptom
 
 _NOT_PRECISION = "Precision is not the cause: it is so in float32 too."
+_SECOND_FAULT = (
+    f"look for a second fault, which explain finds once this constant is finite {UNTRIED}. "
+    "A finite constant alone was tried, and is not enough."
+)
 _MASK_IN_FLOAT32 = 1e9
 
 
@@ -103,7 +107,7 @@ def _in_float32(exam: Examination, symptom: Symptom) -> Finding:
     )
     cause, fix = locate(step, maker), Fix("")
     if maker.type == "Const":
-        story = Story(domains.masked_row(taint), "use a large finite constant")
+        story = Story(domains.masked_row(taint), "")
         size = (
             safe_constant(TARGETS["float16"], True)
             if maker.half == tf.float16
@@ -111,6 +115,7 @@ def _in_float32(exam: Examination, symptom: Symptom) -> Finding:
         )
         constant = float(np.copysign(size, np.nansum(np.sign(to_numpy(taint.made.results[0])))))
         fix = other_constant(exam, maker, constant, {})
+        fix = fix if fix.verified else Fix(_SECOND_FAULT)
         cause = then_breaking(step, cause, turned) if turned and turned is not maker else cause
     elif found := domains.outside_domain(step, taint.made):
         story = found
@@ -132,7 +137,7 @@ def _in_float32(exam: Examination, symptom: Symptom) -> Finding:
         "non-finite",
         cause._replace(input=story.input),
         why,
-        fix.text or f"{story.advice} {UNTRIED}.",
+        fix.text or f"{story.advice}.",
         symptom=symptom,
         remedy=fix.remedy,
         verified=fix.verified,
@@ -159,5 +164,5 @@ def _given(exam: Examination, taint: Taint, given: Value, symptom: Symptom) -> F
     else:
         account = f"{name} is given inf or NaN by a tensor that was made before the step."
         story = Story(account, "clean that tensor")
-    cause, fix = cause._replace(input=story.input), f"{story.advice} {UNTRIED}."
+    cause, fix = cause._replace(input=story.input), f"{story.advice}."
     return diagnosis("error", kind, cause, story.account, fix, symptom=symptom)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import NamedTuple
 
-from probe._core.text import listing
 from probe._explain.examination import Examination
 from probe._explain.rules import trials
 from probe._explain.search.suspects import Damage
+from probe._explain.trace.location import locate
 from probe._explain.trace.program import Node
-from probe._findings.finding import sentences
+from probe._findings.finding import Finding
 from probe._findings.parts import Remedy
 
 TRIED = "(tried on this step, and it works)"
 UNTRIED = "(not tried)"
-_LAYERS_SHOWN = 8
+_PLAN = "let a plan choose float32 layers and casts: probe.plan(model, *batch{}).apply(model)"
 
 
 class Fix(NamedTuple):
@@ -36,26 +37,39 @@ def fix_for(
     """
     node = culprits[0]
     if node.origin.optimizer or damage.kind == "update-lost":
-        return _variables_in_float32(exam, node, damage)
-    if harmed is None:
-        return Fix(f"{advice or 'compute this in float32'} {UNTRIED}.")
+        return _variables_in_float32(exam, node, damage, harmed)
+    if harmed is None or any(name.kind == "update" for name in harmed):
+        return Fix(f"{advice or 'compute this in float32'}.")
     if damage.constant and (fix := other_constant(exam, node, damage.constant, harmed)).verified:
         return fix
     is_flushed = damage.kind == "underflow" and node.origin.backward and node.half.name == "float16"
     can_scale = is_flushed and not exam.is_scale_measured
     if can_scale and harmed and (remedy := trials.try_larger_scale(exam, harmed)):
-        return Fix(f"{_scale_to(exam, remedy)} {TRIED}, or use mixed_bfloat16.", remedy, True)
-    if remedy := trials.try_float32(exam, culprits, harmed):
-        change = _to_float32(remedy, "the mean" if damage.kind == "count-overflow" else "this op")
-        is_said = not advice or (damage.kind == "count-overflow" and remedy.ops)
-        return Fix(f"{'' if is_said else f'{advice}. Or '}{change} {TRIED}.", remedy, True)
+        text = f"{_scale_to(exam, remedy)} {TRIED}, or use mixed_bfloat16 {UNTRIED}."
+        return Fix(text, remedy, True)
+    is_count = damage.kind == "count-overflow"
     wider = "mixed_bfloat16" if node.half.name == "float16" and damage.is_of_range else "float32"
-    other = f"{advice}, or " * bool(advice) + f"use {wider} for the whole model {UNTRIED}."
-    return Fix(
-        sentences(
-            other, "Running only the layers at fault in float32 was tried, and is not enough."
-        )
-    )
+    fix = in_float32(exam, culprits, harmed, "the mean" if is_count else "this op", wider)
+    if not advice or (is_count and fix.remedy and fix.remedy.ops):
+        return fix
+    return fix._replace(text=f"{fix.text} To remove the cause, {advice} {UNTRIED}.")
+
+
+def in_float32(
+    exam: Examination, culprits: list[Node], harmed: trials.Harmed, op: str, wider: str
+) -> Fix:
+    """Layers' dtypes if those are enough; failing that a plan; failing that the `wider` policy."""
+    if remedy := trials.try_float32(exam, culprits, harmed):
+        return Fix(f"{_to_float32(remedy, op)} {TRIED}.", remedy, True)
+    not_enough = "Running only the layers at fault in float32 was tried, and is not enough."
+    if exam.has_plan and not trials.is_large(exam.step):
+        exam.replayer.progress.stage("trying a plan")
+        if exam.has_plan():
+            return Fix(f"{_PLAN.format('')} {TRIED}. {not_enough}", Remedy(), True)
+    elif any(locate(exam.step, node).layer for node in culprits):
+        loss = "" if exam.has_plan else ", loss=your_loss"
+        return Fix(f"{_PLAN.format(loss)} {UNTRIED}. {not_enough}")
+    return Fix(f"use {wider} for the whole model {UNTRIED}. {not_enough}")
 
 
 def other_constant(exam: Examination, node: Node, constant: float, harmed: trials.Harmed) -> Fix:
@@ -66,15 +80,32 @@ def other_constant(exam: Examination, node: Node, constant: float, harmed: trial
     return Fix(text, remedy, True) if remedy else Fix("")
 
 
-def _variables_in_float32(exam: Examination, node: Node, damage: Damage) -> Fix:
-    if damage.variable and not damage.variable.owner and not damage.variable.trainable:
-        name = damage.variable.name
-        text = f"keep {name} and any variable like it in float32, and cast it where it is used"
-        return Fix(f"{text} {UNTRIED}.", Remedy(variables=(name,)))
+def _variables_in_float32(
+    exam: Examination, node: Node, damage: Damage, harmed: trials.Harmed | None
+) -> Fix:
     narrow = [variable for variable in exam.step.variables if variable.start.dtype == node.half]
-    hint = f": use the mixed_{node.half.name} policy" * any(v.owner == "layer" for v in narrow)
+    if damage.variable and not damage.variable.owner and not damage.variable.trainable:
+        narrow = [damage.variable]
+        text = f"keep {narrow[0].name} and any variable like it in float32"
+        text += ", and cast it where it is used"
+    else:
+        hint = f": use the mixed_{node.half.name} policy" * any(v.owner == "layer" for v in narrow)
+        text = f"keep the variables in float32{hint}"
     remedy = Remedy(variables=tuple(variable.name for variable in narrow))
-    return Fix(f"keep the variables in float32{hint} {UNTRIED}.", remedy)
+    if harmed is None or not narrow:
+        return Fix(f"{text}.", remedy)
+    if trials.try_float32_variables(exam):
+        return Fix(f"{text} {TRIED}.", remedy, True)
+    not_enough = "Keeping only the variables in float32 was tried, and is not enough."
+    return Fix(f"use float32 for the whole model {UNTRIED}. {not_enough}")
+
+
+def marked(finding: Finding) -> Finding:
+    """Every fix for a fault says whether it was tried."""
+    is_unmarked = finding.fix and not finding.verified and UNTRIED not in finding.fix
+    if not is_unmarked or finding.severity == "note":
+        return finding
+    return dataclasses.replace(finding, fix=f"{finding.fix.removesuffix('.')} {UNTRIED}.")
 
 
 def _scale_to(exam: Examination, remedy: Remedy) -> str:
@@ -88,7 +119,7 @@ def _scale_to(exam: Examination, remedy: Remedy) -> str:
 
 
 def _to_float32(remedy: Remedy, op: str) -> str:
-    layers = f"layer{'s' * (len(remedy.layers) > 1)} {listing(remedy.layers, _LAYERS_SHOWN)}"
+    layers = f"layer{'s' * (len(remedy.layers) > 1)} {', '.join(remedy.layers)}"
     changes = [f'give {layers} dtype="float32"'] * bool(remedy.layers)
     changes += [f"cast to float32 before {op}, and stay there to the loss"] * bool(remedy.ops)
     return ", and ".join(changes)

@@ -38,7 +38,9 @@ def near_overflow(exam: Examination) -> Iterator[Finding]:
     for value, largest in exam.layer_sizes.peaks.items():
         if value.dtype == tf.float16 and _FLOAT16_MAX / 2 < largest <= _FLOAT16_MAX:
             why = f"A layer's output reaches {largest:,.0f}; float16 ends at {_FLOAT16_MAX:,.0f}."
-            fix = 'normalise its input, give the layer dtype="float32", or use mixed_bfloat16.'
+            fix = (
+                "normalise its input, use mixed_bfloat16, or let probe.plan choose float32 layers."
+            )
             cause, symptom = locate(exam.step, value.node), Symptom(Harm.GROWTH)
             yield diagnosis("warning", "near-overflow", cause, why, fix, symptom=symptom)
             return

@@ -12,7 +12,6 @@ from probe._analysis.thresholds import FLOAT32_NOISE
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
 from probe._explain.replay.kernels import to_numpy
-from probe._explain.rules.remedies import UNTRIED
 from probe._explain.search.targets import Bounded
 from probe._explain.trace.location import locate
 from probe._explain.trace.program import upstream
@@ -43,7 +42,7 @@ def out_of_range(exam: Examination) -> Iterator[Finding]:
             "bad-index" if bounded.role == "id" else "bad-target",
             locate(step, bounded.node)._replace(input=name),
             f"{why} {consequence}",
-            f"{fix} {UNTRIED}.",
+            f"{fix}.",
             symptom=Symptom(Harm.NON_FINITE),
         )
         return

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
 import numpy as np
 import tensorflow as tf
 
-from probe._analysis.thresholds import HARMFUL
+from probe._analysis.thresholds import HARMFUL, PLAN_LOSS_ERROR
+from probe._core.formats import TARGETS
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
 from probe._explain.replay.measures import Quantity
-from probe._explain.replay.replayer import Replayer
-from probe._explain.search.suspects import inspect, is_constant
+from probe._explain.replay.replayer import Replayer, Until
+from probe._explain.search.sizes import Sizes
+from probe._explain.search.suspects import Damage, inspect, is_constant
+from probe._explain.trace.layer_paths import LayerPaths
 from probe._explain.trace.location import forward_of, locate
 from probe._explain.trace.program import Node, constant_of, is_seed, source
 from probe._explain.trace.step import Step
 from probe._findings.parts import Remedy
-from probe._tf.private.keras_parts import in_float32
 
 Harmed = Mapping[Quantity, float]
 """Each quantity that is off, and by how much. It is empty where the harm is inf or NaN."""
@@ -26,53 +30,89 @@ Harmed = Mapping[Quantity, float]
 # Each round traces the step again, which takes a millisecond an op.
 _MOST_ROUNDS, _MOST_ROUNDS_IF_LARGE, _LARGE_STEP = 8, 2, 3000
 _KERAS_SCALE, _GOOD_GRADIENT = 2.0**15, 2.0**8
+_FLOAT16_MAX = TARGETS["float16"].max
+# In the backward pass, these come of the loss scale and of a CPU's sums, whatever the remedy.
+_OTHER_CAUSES = ("underflow", "accumulation")
+
+
+class _Trial(Examination):
+    """The step with a remedy. A large step whose loss was spoiled goes only as far as the loss."""
+
+    def __init__(self, exam: Examination, replayer: Replayer) -> None:
+        is_forward = measures.LOSS in exam.spoiled and is_large(exam.step)
+        self.until: Until = "loss" if is_forward else "gradients"
+        super().__init__(replayer, until="loss" if is_forward else "nan or end")
+
+    @cached_property
+    def damage(self) -> dict[Node, Damage]:
+        return inspect(self.replayer, until="loss" if measures.LOSS in self.spoiled else self.until)
 
 
 def try_float32(exam: Examination, culprits: list[Node], harmed: Harmed) -> Remedy | None:
     """The layers to run in float32. Ops outside any layer count as one more, with no name."""
-    paths = dict.fromkeys(locate(exam.step, node).layer for node in culprits)
-    for _ in range(_MOST_ROUNDS_IF_LARGE if _is_large(exam.step) else _MOST_ROUNDS):
-        trial = _with_float32(exam, set(paths))
+    layers = LayerPaths(exam.step)
+    paths = dict.fromkeys(layers.with_twins(locate(exam.step, node).layer for node in culprits))
+    for attempt in range(_MOST_ROUNDS_IF_LARGE if is_large(exam.step) else _MOST_ROUNDS):
+        trial = _with_float32(exam, layers, set(paths))
         if trial is None:
             break
         if _is_mended(trial, harmed):
             ops = sorted(node.op.name for node in trial.restarted.widened if not node.origin.layers)
             return Remedy(layers=tuple(filter(None, paths)), ops=tuple(ops))
-        damage = inspect(
-            trial.replayer, until="loss" if measures.LOSS in trial.spoiled else "gradients"
-        )
-        worst = next((node for node in damage if damage[node].is_severe), next(iter(damage), None))
-        # An RNN casts the state of its cell, so the layer around may be the one to change.
-        places = [locate(trial.step, worst).layer, _path(trial.step, worst)] if worst else []
-        places += [parent for path in paths if (parent := path.rpartition("/")[0])]
-        more = next((path for path in places if path not in paths), None)
+        places = _next_places(trial, [] if attempt else _out_of_range(exam), paths)
+        choices = ([p for p in layers.with_twins(each) if p not in paths] for each in places)
+        more = next(filter(None, choices), None)
         if more is None:
             break
-        paths[more] = None
+        paths |= dict.fromkeys(more)
     return None
+
+
+def _out_of_range(exam: Examination) -> list[str]:
+    """Every layer that holds a value too large for float16. As written, one hides the rest."""
+    step, sizes = exam.step, Sizes()
+    exam.replayer.run("measuring every op's range", observer=sizes, until="loss")
+    large = {v for v, size in sizes.peaks.items() if v.dtype == tf.float16 and size > _FLOAT16_MAX}
+    nodes = (n for n in step.program.nodes if large.intersection([*n.inputs, *n.outputs]))
+    return [locate(step, node).layer for node in nodes if not node.origin.backward]
+
+
+def _next_places(trial: _Trial, first: list[str], paths: Iterable[str]) -> Iterator[list[str]]:
+    yield first
+    damage = trial.damage
+    if worst := next((node for node in damage if damage[node].is_severe), next(iter(damage), None)):
+        yield [locate(trial.step, worst).layer]
+        yield [_path(trial.step, worst)]
+    yield from ([parent] for path in paths if (parent := path.rpartition("/")[0]))
 
 
 def _path(step: Step, node: Node) -> str:
     return "/".join(forward_of(step, node).origin.layers)
 
 
-def _with_float32(exam: Examination, paths: set[str]) -> Examination | None:
+def _with_float32(exam: Examination, layers: LayerPaths, paths: set[str]) -> _Trial | None:
     """The step is traced again with the layers' dtype changed, as the user would change it.
 
     None if it then fails, as an add of float32 to float16 does.
     """
     step, progress = exam.step, exam.restarted.progress
-    calls = {"/".join(call.path): call.layer for call in step.trace.notes.layer_calls}
-    if layers := [calls[path] for path in paths if path in calls]:
+    rest = {path for path in paths if path not in layers}
+    if paths - rest:
         progress.stage("tracing the step with the fix")
-        with in_float32(layers):
+        with layers.in_float32(paths - rest):
             trace = step.trace.again()
         if trace.error and not step.trace.error:
             return None
         step = Step(trace)
-    rest = paths - calls.keys()
     widened = frozenset(n for n in step.halves if _path(step, n) in rest and not n.origin.optimizer)
-    return _trial(exam, Replayer(step, progress, widened=widened))
+    return _Trial(exam, Replayer(step, progress, widened=widened))
+
+
+def try_float32_variables(exam: Examination) -> bool:
+    """Whatever comes after the gradients then runs in float32, and is stored in it."""
+    step = exam.step
+    later = step.halves - {value.node for value in step.behind_gradients}
+    return _is_mended(_Trial(exam, dataclasses.replace(exam.restarted, widened=later)), {})
 
 
 def try_constant(exam: Examination, node: Node, constant: float, harmed: Harmed) -> Remedy | None:
@@ -82,7 +122,7 @@ def try_constant(exam: Examination, node: Node, constant: float, harmed: Harmed)
         for twin in exam.step.program.nodes
         if twin is node or (is_constant(twin) and _is_twin(twin, node))
     }
-    is_mended = _is_mended(_trial(exam, exam.restarted.changed(forced=forced)), harmed)
+    is_mended = _is_mended(_Trial(exam, exam.restarted.changed(forced=forced)), harmed)
     return Remedy(ops=(node.op.name,), constant=constant) if is_mended else None
 
 
@@ -124,30 +164,30 @@ def try_larger_scale(exam: Examination, harmed: Harmed) -> Remedy | None:
     best = 2.0 ** math.floor(math.log2(_GOOD_GRADIENT / largest))
     for factor in [*[_KERAS_SCALE / now] * (now < _KERAS_SCALE < now * best), best]:
         forced = {seed.outputs[0]: tf.fill(seed.outputs[0].shape, factor)}
-        trial = Examination(exam.replayer.changed(forced=forced))
+        trial = _Trial(exam, exam.replayer.changed(forced=forced))
         if not trial.settled.safe and _is_mended(trial, harmed):
             return Remedy(loss_scale=now * factor)
     return None
 
 
-def _is_large(step: Step) -> bool:
+def is_large(step: Step) -> bool:
     return len(step.program.nodes) > _LARGE_STEP
 
 
-def _trial(exam: Examination, replayer: Replayer) -> Examination:
-    """In a large step, a fix for the loss is tried only as far as the loss."""
-    is_forward = measures.LOSS in exam.spoiled and _is_large(exam.step)
-    return Examination(replayer, until="loss" if is_forward else "nan or end")
-
-
-def _is_mended(trial: Examination, harmed: Harmed) -> bool:
+def _is_mended(trial: _Trial, harmed: Harmed) -> bool:
     is_ruined = any(variable.owner != "metric" for variable in trial.ruined)
     if trial.is_broken or is_ruined or trial.as_written.raised:
         return False
-    if not harmed:
-        return True
     step = trial.step
-    errors = measures.errors(
-        measures.measure(step, trial.native), measures.measure(step, trial.reference)
+    exact = trial.replayer.run("replaying it in float32", until=trial.until)
+    errors = measures.errors(measures.measure(step, trial.native), measures.measure(step, exact))
+    if any(errors.get(name, 0) > min(HARMFUL, error / 2) for name, error in harmed.items()):
+        return False
+    # Finite is not enough: past a mended mask, a norm that overflows gives zeros.
+    is_off = (
+        errors.get(measures.LOSS, 0) > PLAN_LOSS_ERROR or max(errors.values(), default=0) > HARMFUL
     )
-    return all(errors.get(name, 0) <= min(HARMFUL, error / 2) for name, error in harmed.items())
+    return not is_off or not any(
+        damage.is_severe and not (node.origin.backward and damage.kind in _OTHER_CAUSES)
+        for node, damage in trial.damage.items()
+    )

@@ -119,7 +119,8 @@ def _capture_model(model: Any, batch: Sequence[Any], training: bool | None, inli
     needs_no_targets = is_compiled and not (model.loss and keras_parts.has_stock_train_step(model))
     if training is None and needs_no_targets and not (trace := traced(model.train_step)).error:
         return trace
-    trace = traced(functools.partial(_evaluate if has_targets else _predict, model))
+    infer = _evaluate if has_targets else _predict
+    trace = traced(lambda data: infer(model, data))  # AutoGraph would warn of a partial
     trace.is_inference = True
     return trace
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -152,20 +152,3 @@ def forget_symbolic_losses(layer: Any) -> None:
         layer._losses[:] = [loss for loss in layer._losses if not tf.is_symbolic_tensor(loss)]
     elif hasattr(layer, "_thread_local"):
         layer._thread_local.eager_losses = []
-
-
-@contextlib.contextmanager
-def in_float32(layers: Iterable[Any]) -> Iterator[None]:
-    """For a while, these layers compute as if they had been made with dtype="float32"."""
-
-    def assign(layer: Any, policy: Any) -> None:
-        if hasattr(layer, "_set_dtype_policy"):
-            layer._set_dtype_policy(policy)
-        else:
-            layer.dtype_policy = policy
-
-    with contextlib.ExitStack() as undo:
-        for layer in layers:
-            undo.callback(assign, layer, layer.dtype_policy)
-            assign(layer, "float32")
-        yield

@@ -43,6 +43,13 @@ def is_graph(layer: Any) -> bool:
     return is_stock(layer) and isinstance(layer, package_of(layer).Model)
 
 
+def makes_its_parts(layer: Any) -> bool:
+    """One of Keras's own, unless it only wraps the layer or the cell that it was given."""
+    layers = package_of(layer).layers
+    wraps = isinstance(layer, layers.Wrapper | layers.Bidirectional) or type(layer) is layers.RNN
+    return is_stock(layer) and not (is_graph(layer) or wraps)
+
+
 def is_indivisible(layer: Any) -> bool:
     """Recurrent layers and wrappers carry state between, or bypass, their sublayers' casts."""
     layers = package_of(layer).layers

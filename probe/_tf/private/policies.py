@@ -12,7 +12,14 @@ import tensorflow as tf
 
 from probe._tf.private import functions
 from probe._tf.private.graphs import unconverted
-from probe._tf.private.layer_kinds import declared_inputs, in_keras_2, own_variables, package_of
+from probe._tf.private.layer_kinds import (
+    declared_inputs,
+    in_keras_2,
+    makes_its_parts,
+    own_variables,
+    package_of,
+    sublayers,
+)
 
 HALF_NAMES = ("float16", "bfloat16")
 Undo = contextlib.ExitStack
@@ -51,6 +58,19 @@ def set_policy(layer: Any, name: str, undo: Undo) -> None:
             _make_autocast(variable, keras, undo)
     if isinstance(layer, keras.layers.Normalization) and layer.built:
         _recast_statistics(layer, undo)
+
+
+def as_if_made_in_float32(layer: Any, callers: list[Any], undo: Undo) -> None:
+    """Keras's layers hand their dtype on to their parts, and a Sequential's first to its input.
+
+    `callers` are the layers around it, from the inside out.
+    """
+    for part in layer._flatten_layers() if makes_its_parts(layer) else [layer]:
+        set_policy(part, "float32", undo)
+    for caller in callers:
+        if isinstance(caller, package_of(caller).Sequential) and sublayers(caller)[0] is layer:
+            widen_inputs(caller, undo)
+            layer = caller
 
 
 def _store_in_float32(variable: Any, undo: Undo) -> None:

@@ -76,7 +76,7 @@ def two_towers(keras):
     return compiled(keras, model), ({"price": price, "size": size}, y)
 
 
-def transformer(keras, dropout=0.1):
+def transformer(keras, dropout=0.1, gains=(1.0, 3e5)):
     """Shaped like T5: a large residual stream, an RMS norm, a -1e9 mask and tied embeddings."""
     layers = keras.layers
 
@@ -110,8 +110,7 @@ def transformer(keras, dropout=0.1):
     class Stack(layers.Layer):
         def __init__(self):
             super().__init__(name="stack")
-            # Only the last block is too large on this batch.
-            self.blocks = [Block(gain, f"block_{i}") for i, gain in enumerate([1.0, 3e5])]
+            self.blocks = [Block(gain, f"block_{i}") for i, gain in enumerate(gains)]
             self.norm = RmsNorm(name="norm")
 
         def call(self, x, is_padding, training=None):
