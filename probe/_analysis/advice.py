@@ -11,6 +11,7 @@ import numpy as np
 
 from probe._analysis import names
 from probe._analysis.cast import highest_bits, range_error
+from probe._analysis.masks import without_mask
 from probe._analysis.reading import tracks
 from probe._analysis.spectrum import Spectra, Spectrum, noise_in
 from probe._analysis.thresholds import (
@@ -23,12 +24,16 @@ from probe._analysis.thresholds import (
 from probe._core.formats import TARGETS, Format, target_format
 from probe._core.roles import Role, is_scaled, role_of
 from probe._core.tables import share
-from probe._core.text import table
+from probe._core.text import number, table
 from probe._core.zones import Zones
 from probe._storage.run_data import RunData
 
 _BITS = np.arange(-128, 256)
 _LAYERS_SHOWN = 24
+_RANGE_ONLY = (
+    "This judges only the range of the recorded tensors, not the ops inside layers, such as a "
+    "norm's square. probe.plan(model, x, y) says whether the model is safe."
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Outcome:
 class ScaleAdvice:
     """Scales from `lowest` to `highest` are predicted to be safe; both are None if none is.
 
-    `best` is None only if the run holds nothing to judge by.
+    `best` is None if the run holds nothing to judge by, or its forward pass gave inf or NaN.
     """
 
     target: str
@@ -65,6 +70,8 @@ class ScaleAdvice:
     layers: dict[str, dict[str, Outcome]]
     """For each layer and format, each tensor at its own best scale: the worst of them."""
     caveats: tuple[str, ...]
+    obstacle: str = ""
+    """What is wrong in the forward pass, which no scale can cure."""
 
     def __repr__(self) -> str:
         parts = [verdict(self), *self.caveats]
@@ -84,9 +91,11 @@ def advise_scale(run: RunData, target: str | None) -> ScaleAdvice:
 
 def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
     noise = noise_in(spectra.tensors)
-    tensors = [tensor for tensor in spectra.tensors if tensor.peak and tensor.name not in noise]
+    tensors = [t for t in map(without_mask, spectra.tensors) if t.peak and t.name not in noise]
     gradients = [tensor for tensor in tensors if is_scaled(tensor.name)]
     caveats = _caveats(spectra)
+    if obstacle := _spoilt_forward(spectra):
+        return ScaleAdvice(target.name, None, None, None, {}, {}, {}, (), obstacle)
     if flushed_below := _flushed_below(spectra, gradients):
         caveats.append(
             "Most gradients were zero, or nearly, when they were recorded, so this is a first "
@@ -94,7 +103,7 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
             "zero, underflow is not the cause."
         )
         best = 2.0 ** (highest_bits(flushed_below, target) - FLUSHED_HEADROOM_BITS)
-        return ScaleAdvice(target.name, best, None, None, {}, {}, {}, tuple(caveats))
+        return ScaleAdvice(target.name, best, None, None, {}, {}, {}, (*caveats, _RANGE_ONLY))
     if not gradients:
         return ScaleAdvice(target.name, None, None, None, {}, {}, {}, tuple(caveats))
 
@@ -104,20 +113,46 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
     headroom = HEADROOM_BITS + (0 if has_taps else UNTAPPED_BITS)
     bits = top - headroom
     if len(safe):
-        bits = max(bits, min(int(safe[0]), top - 1))
+        bits = max(bits, int(safe[0]))
         # A format with float32's range needs no scaling.
         bits = 0 if target.max_exponent > 64 and safe[0] <= 0 <= top else bits
     bottom = max(min(bits - 8, safe[0] - 8 if len(safe) else bits), bits - 48)
     shown = sorted({*range(bottom, min(top, bits + 16) + 4), 0})
+    obstacle = _too_large_forward(tensors, target)
+    has_range = len(safe) and not obstacle
     return ScaleAdvice(
         target.name,
         2.0**bits,
-        2.0 ** int(safe[0]) if len(safe) else None,
-        2.0**top if len(safe) else None,
+        2.0 ** int(safe[0]) if has_range else None,
+        2.0**top if has_range else None,
         {2.0**n: _outcome(gradients, target, n, top) for n in shown},
         {name: _at_best(gradients, format) for name, format in TARGETS.items()},
         _by_layer(tensors),
-        tuple(caveats),
+        (*caveats, _RANGE_ONLY),
+        obstacle,
+    )
+
+
+def _spoilt_forward(spectra: Spectra) -> str:
+    failure = spectra.failure
+    if not (failure and spectra.spoilt_forward[failure.onset]):
+        return ""
+    return (
+        f"No loss scale can help: the forward pass gives inf or NaN at step "
+        f"{spectra.run.steps[failure.onset]:,}, before any scale is applied. probe.explain names "
+        "the op, and probe.plan chooses layers to keep in float32."
+    )
+
+
+def _too_large_forward(tensors: list[Spectrum], target: Format) -> str:
+    """The 8-bit formats give each activation a scale of its own."""
+    activations = [t for t in tensors if role_of(t.name) is Role.ACTIVATION]
+    worst = max(activations, key=lambda tensor: tensor.peak, default=None)
+    if target.name != "float16" or not worst or worst.peak <= target.max:
+        return ""
+    return (
+        f"No loss scale can make {target.name} safe: {worst.name} reaches {number(worst.peak)} in "
+        "the forward pass, which is not scaled. probe.plan chooses layers to keep in float32."
     )
 
 
@@ -149,7 +184,8 @@ def _highest(spectra: Spectra, gradients: list[Spectrum], target: Format) -> int
     top = highest_bits(max(tensor.peak for tensor in gradients), target)
     # A step that overflowed shows a limit, even in a tensor that was not recorded.
     end = spectra.failure.onset if spectra.failure else None
-    overflowed = spectra.scale[:end][spectra.run.nonfinite_gradient[:end]]
+    is_overflow = spectra.run.nonfinite_gradient & ~spectra.spoilt_forward
+    overflowed = spectra.scale[:end][is_overflow[:end]]
     if len(overflowed) and spectra.run.compute_dtype == target.name:
         top = min(top, math.ceil(math.log2(overflowed.min())) - 1)
     return top
@@ -210,6 +246,8 @@ def power(scale: float) -> str:
 
 
 def verdict(advice: ScaleAdvice) -> str:
+    if advice.obstacle:
+        return advice.obstacle
     if advice.best is None:
         return "No loss scale can be advised: the run has no finite, non-zero gradient."
     best = f"Best loss scale for {advice.target}: {power(advice.best)}."
@@ -225,7 +263,7 @@ def _scale_table(advice: ScaleAdvice) -> str:
         1.0: "unscaled",
         advice.lowest: "lowest",
         advice.highest: "highest",
-        advice.best: "best",
+        advice.best: "best for the gradients" if advice.obstacle else "best",
     }
     rows = [["scale", "underflow", "subnormal", "overflow", "worst error", ""]]
     for index, (scale, outcome) in enumerate(reversed(advice.scales.items())):

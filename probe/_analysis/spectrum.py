@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from probe._analysis import names
-from probe._analysis.failure import find_failure, sound_steps
+from probe._analysis.failure import bad_losses, find_failure, sound_steps
 from probe._analysis.reading import scale_exponents, usable_scale
 from probe._analysis.thresholds import BIAS_NOISE
 from probe._core.roles import Role, is_scaled, role_of
@@ -22,6 +22,7 @@ class Spectrum:
     late: np.ndarray
     """Of the last tenth of the steps, whose small gradients the early ones would hide."""
     peak: float
+    has_zeros: bool
 
 
 class Spectra:
@@ -31,6 +32,8 @@ class Spectra:
         self.run = run
         self.failure = find_failure(run)
         self.sound = sound_steps(run, self.failure)
+        self.spoilt_forward = bad_losses(run)
+        """At each step, whether the loss is not finite, or an activation is NaN."""
         self.scale = usable_scale(run)
         self.tensors: list[Spectrum] = []
         self._unscaling = -scale_exponents(run)
@@ -42,7 +45,9 @@ class Spectra:
         early, late = track.histograms(self._rows, 2, self._unscaling if scaled else None)
         peaks = track.max_abs / self.scale if scaled else track.max_abs
         peak = float(peaks.max(initial=0, where=self.sound))
-        self.tensors.append(Spectrum(name, early + late, late, peak))
+        self.tensors.append(Spectrum(name, early + late, late, peak, bool(track.zeros.any())))
+        if role_of(name) is Role.ACTIVATION:
+            self.spoilt_forward |= track.nans > 0
 
 
 def noise_in(tensors: list[Spectrum]) -> set[str]:

@@ -87,6 +87,10 @@ HEADROOM_BITS, UNTAPPED_BITS = 3, 1
 """For gradients larger than any recorded; more if those of activations were not seen."""
 FLUSHED_HEADROOM_BITS = 12
 """What has been flushed could have added up to far more than what is left."""
+MASK_SIZE, MASK_GAP_BITS = 1e4, 7
+"""BERT's is the smallest usual mask. Values that have grown leave no such gap below them."""
+LARGEST_READING = 5e7
+"""A round number under this may be a price, or the code for a missing value."""
 
 # Plans
 

@@ -89,6 +89,50 @@ def test_formats_are_judged_in_total_and_by_layer(tmp_path):
         run.advise_scale(target="fp8")
 
 
+def test_the_best_scale_is_within_a_safe_range_however_narrow(tmp_path):
+    widths = set()
+    for bits in np.arange(28, 36, 0.5):
+        tensors = {"grad/a": lambda _: noise(64), "grad/b": lambda _, n=bits: noise(64, 2**-n)}
+        advice = write_run(tmp_path / str(bits), tensors, steps=3, compute="float32").advise_scale()
+        if advice.lowest:
+            assert advice.lowest <= advice.best <= advice.highest
+            widths.add(advice.highest / advice.lowest)
+    assert 1 in widths
+
+
+def advice_with(tmp_path, activation, **options):
+    tensors = {"act/scores": lambda step: activation, "grad/w": lambda step: noise(64, 1e-3)}
+    return write_run(tmp_path, tensors, steps=9, compute="float32", **options).advise_scale()
+
+
+@pytest.mark.parametrize("constant", [-1e9, -2e9, 1 - 2.0**32, np.finfo(np.float32).min])
+@pytest.mark.parametrize("scores", [0, noise(64)], ids=["alone", "added"])
+def test_a_mask_is_not_taken_for_an_overflow(tmp_path, constant, scores):
+    advice = advice_with(tmp_path, scores + constant * (np.arange(64) % 2))
+    assert all(fits["float16"].fits for fits in advice.layers.values())
+    assert advice.lowest < advice.best < advice.highest
+    assert "probe.plan" in str(advice)
+
+
+@pytest.mark.parametrize("values", [noise(64, 1e9), [1e9] * 64, [1, 1e6], [1, 1.7e9]])
+def test_no_scale_is_called_safe_where_an_activation_would_overflow(tmp_path, values):
+    advice = advice_with(tmp_path, values)
+    assert (advice.lowest, advice.highest) == (None, None)
+    assert str(advice).startswith("No loss scale can make float16 safe: act/scores reaches")
+
+
+def test_no_scale_is_given_for_a_forward_pass_that_overflowed():
+    advice = record(FAILURES["raw_input_overflow"](False)).advise_scale()
+    assert advice.best is None
+    assert str(advice).startswith("No loss scale can help: the forward pass gives inf or NaN")
+
+
+def test_a_step_whose_loss_was_not_finite_does_not_bound_the_scale(tmp_path):
+    tensors = {"grad/w": lambda step: [np.nan] if step == 0 else half(noise(64))}
+    options = {"scale": [256] + 8 * [128], "loss": [np.nan] + 8 * [1], "skips": True}
+    assert write_run(tmp_path, tensors, steps=9, **options).advise_scale().highest > 256
+
+
 @pytest.mark.parametrize("steps", [0, 20])
 def test_nothing_to_judge_by(tmp_path, steps):
     advice = write_run(tmp_path, {"grad/w": lambda step: [np.nan]}, steps=steps).advise_scale()

@@ -98,6 +98,15 @@ def test_a_fix_names_the_layer_that_the_user_made_and_not_its_parts():
     assert layers_in(finding.fix) == ["net/gru"]
 
 
+def test_a_gain_is_not_swapped_for_a_smaller_one():
+    def layers():
+        return [keras.layers.Dense(1), keras.layers.Rescaling(1e5, name="gain")]
+
+    finding = errors(explain(compiled(layers, policy="mixed_float16"), X, Y))[0]
+    assert finding.verified
+    assert "net/gain" in layers_in(finding.fix)
+
+
 def test_where_layers_need_casts_between_them_the_fix_is_a_plan():
     """Another mask constant would make the loss finite, but leave the norms overflowing."""
     with seeded():
@@ -133,7 +142,7 @@ def test_a_fix_that_would_crash_the_model_is_not_given():
 
     with seeded():
         model = Residual()
-    (finding,) = explain(lambda x: model(x), 9 * X)
+    (finding,) = explain(lambda x: model(x), 9 * X, training=False)
     assert not finding.verified
     assert "probe.plan(model, *batch, loss=your_loss).apply(model) (not tried)" in finding.fix
     assert 'dtype="float32"' not in finding.fix

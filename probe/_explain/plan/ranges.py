@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from probe._analysis.thresholds import PLAN_HEADROOM
+from probe._analysis.thresholds import MASK_SIZE, PLAN_HEADROOM
 from probe._core.formats import Format
 from probe._core.text import number
 from probe._explain.plan.boundaries import Boundaries
@@ -27,7 +27,6 @@ KERAS_SCALE = 2.0**15
 _AMPLE_GRADIENT = 2.0**8
 _HIGHEST_SCALE = 2.0**100
 _INPUT = "its input reaches"
-_MASK_SIZE = 1e4
 _KEEPS_A_MASK = {"Add", "AddV2", "Sub", "Mul", "Neg", "Select", "SelectV2", "Cast", "Identity"}
 _KEEPS_A_MASK |= {"Reshape", "ExpandDims", "Transpose", "StridedSlice", "Tile", "BroadcastTo"}
 _KEEPS_A_MASK |= {"Fill", "Max", "StopGradient"}
@@ -162,7 +161,7 @@ class Ranges:
     def _steady(self) -> set[Value]:
         step = self._trial.step
         fixed = self._sizes.keys() - downstream(step.program.main.parameters)
-        masks = {value for value in fixed if self._sizes[value] >= _MASK_SIZE}
+        masks = {value for value in fixed if self._sizes[value] >= MASK_SIZE}
         for node in step.program.nodes:
             masked = [value for value in node.inputs if value in masks]
             # A large constant that multiplies an activation is a gain, not a mask.

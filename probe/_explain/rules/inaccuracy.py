@@ -17,7 +17,7 @@ from probe._explain.rules.compiled import soften_if_xla_hides
 from probe._explain.search.blame import find_culprits
 from probe._explain.search.suspects import Damage, inspect
 from probe._explain.trace.location import adds_a_variable, forward_of
-from probe._explain.trace.program import Node, upstream
+from probe._explain.trace.program import Node, is_half, upstream
 from probe._explain.trace.step import Step, Variable
 from probe._findings.finding import Finding, Severity
 
@@ -138,7 +138,7 @@ def lost_updates(exam: Examination) -> list[Finding]:
     feeding = upstream(value for node in writers for value in node.inputs)
     later = {*writers, *(value.node for value in feeding)} & step.halves
     later -= {value.node for value in step.behind_gradients}
-    if not later:
+    if all(node.type == "Cast" and not is_half(node.outputs[0].dtype) for node in later):
         return []
     earlier = step.halves - later
     native = replayer.run("replaying the update", step.halves)

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
-from probe._analysis.thresholds import HARMFUL, PLAN_LOSS_ERROR
+from probe._analysis.thresholds import HARMFUL, NOTICEABLE, PLAN_LOSS_ERROR
 from probe._core.formats import TARGETS
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
@@ -122,8 +122,22 @@ def try_constant(exam: Examination, node: Node, constant: float, harmed: Harmed)
         for twin in exam.step.program.nodes
         if twin is node or (is_constant(twin) and _is_twin(twin, node))
     }
-    is_mended = _is_mended(_Trial(exam, exam.restarted.changed(forced=forced)), harmed)
-    return Remedy(ops=(node.op.name,), constant=constant) if is_mended else None
+    trial = _Trial(exam, exam.restarted.changed(forced=forced))
+    if not _is_mended(trial, harmed):
+        return None
+    # A mask or an epsilon may change its size. A gain may not: that makes another model.
+    after, before = (
+        measures.measure(
+            exam.step, each.restarted.run("replaying it in float32", until=trial.until)
+        )
+        for each in (trial, exam)
+    )
+    changes = measures.errors(after, before)
+    is_same = not any(
+        (NOTICEABLE if name == measures.LOSS else HARMFUL) < change < math.inf
+        for name, change in changes.items()
+    )
+    return Remedy(ops=(node.op.name,), constant=constant) if is_same else None
 
 
 def _written(node: Node) -> np.ndarray:

@@ -119,8 +119,11 @@ def _capture_model(model: Any, batch: Sequence[Any], training: bool | None, inli
     needs_no_targets = is_compiled and not (model.loss and keras_parts.has_stock_train_step(model))
     if training is None and needs_no_targets and not (trace := traced(model.train_step)).error:
         return trace
-    infer = _evaluate if has_targets else _predict
-    trace = traced(lambda data: infer(model, data))  # AutoGraph would warn of a partial
+
+    def infer(data: Any) -> Any:  # AutoGraph would warn of a partial.
+        return _evaluate(model, data) if has_targets else _predict(model, data)
+
+    trace = traced(infer)
     trace.is_inference = True
     return trace
 
