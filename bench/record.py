@@ -90,11 +90,19 @@ def against_peers(seconds: float) -> Iterator[Row]:
 
     tensors = _variables([(256,)] * 200, "float32")
     peer = "check_numerics"
-    times = _race({"record": tensors}, {peer: _peer(peer, tensors)}, seconds)
+    peers = {peer: _peer(peer, tensors), "floor": _compiled(lambda: _only_read(tensors))}
+    times = _race({"record": tensors}, peers, seconds)
     ratio, note = estimate(times[peer] / times["record"]), _milliseconds(times, "record", peer)
     yield Row("record", f"200 x 256 values, {peer} / record", ratio, "x", note, at_least=2)
     ratio = estimate(times[peer] / times["record call"])
     yield Row("record", "the same, without draining and writing", ratio)
+    ratio = estimate(times[peer] / times["floor"])
+    yield Row("record", "the same, for a function that only fetches them", ratio)
+
+
+def _only_read(tensors: list[tf.Variable]) -> None:
+    with tf.control_dependencies([variable.value() for variable in tensors]):
+        tf.timestamp()  # stateful, so that the reads are not pruned
 
 
 def scaling_with_tensors(seconds: float, most: int) -> Iterator[Row]:

@@ -45,15 +45,16 @@ class Assembler:
             self._whole_again = set()
         elif len(self._tags):
             rows, tags = np.concatenate([self._rows, rows]), np.concatenate([self._tags, tags])
-        meanings, threads = self._sites.tags[tags], self._threads(tags)
-        is_kept = ~meanings["may_be_absent"] | (rows[:, record.SIZE] != 0)
+        meanings, threads = self._sites.tags.take(tags), self._threads(tags)
+        is_kept = ~meanings["may_be_absent"]
+        is_kept[~is_kept] = rows[~is_kept, record.SIZE] != 0
         is_end = meanings["ends_run"] != ring.NO_RUN
         if self._sites.has_late_rows:
             is_end = self._put_ends_last(rows, tags, threads, is_kept, is_settled)
             meanings = self._sites.tags[tags]
         is_held = is_kept.copy()
         finished = []
-        for thread in np.unique(threads[is_end]).tolist():
+        for thread in set(threads[is_end].tolist()):
             mine = is_kept & (threads == thread)
             stop = np.flatnonzero(mine & is_end)[-1] + 1
             mine[stop:] = False
@@ -98,8 +99,9 @@ class Assembler:
         self._hold(self._rows[others], self._tags[others])
 
     def _threads(self, tags: np.ndarray) -> np.ndarray:
-        lanes, index = np.unique(self._sites.tags["lane"][tags], return_inverse=True)
-        return np.array([self._sites.lane_threads[lane] for lane in lanes], np.uint64)[index]
+        lanes = self._sites.tags["lane"][tags]
+        first, last = (int(lanes.min()), int(lanes.max())) if len(lanes) else (0, 0)
+        return np.array(self._sites.lane_threads[first : last + 1], np.uint64)[lanes - first]
 
     def _hold(self, rows: np.ndarray, tags: np.ndarray) -> None:
         if len(tags) > _HELD_ROWS and (self._sites.tags["ends_run"][tags] == ring.NO_RUN).all():
@@ -115,11 +117,15 @@ class Assembler:
         table["step"] = rows[ends, ring.STEP]
         table["loss"] = rows[ends, ring.LOSS].view(np.float64)
         table["loss_scale"] = rows[ends, ring.LOSS_SCALE].view(np.float64)
-        is_spoilt = meanings["is_gradient"] & (rows[:, record.NANS] | rows[:, record.INFS] != 0)
-        spoilt = np.logical_or.reduceat(is_spoilt, begins) * chunks.NONFINITE_GRADIENT
-        table["flags"] = meanings["flags"][ends] | spoilt
-        squares = rows[:, record.SQUARES :] * meanings["is_gradient"][:, None]
-        norms = record.norms_of(np.add.reduceat(squares.view(np.float64), begins))
+        # One pass over the rows, each of whose fields would otherwise miss the cache by itself.
+        tails = np.ascontiguousarray(rows[:, record.NANS :])
+        tails[~meanings["is_gradient"]] = 0
+        is_spoilt = np.logical_or.reduceat(
+            tails[:, 0] | tails[:, record.INFS - record.NANS], begins
+        )
+        table["flags"] = meanings["flags"][ends] | is_spoilt * chunks.NONFINITE_GRADIENT
+        squares = tails[:, record.SQUARES - record.WIDTH :].view(np.float64)
+        norms = record.norms_of(np.add.reduceat(squares, begins))
         whole = np.ones(len(ends), bool)
         if self._whole_again is not None:
             whole[0] = thread in self._whole_again

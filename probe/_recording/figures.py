@@ -10,29 +10,35 @@ from probe._storage.chunks import NONFINITE_GRADIENT, OPTIMIZER_SKIPS
 
 _STEP = np.dtype([("step", "i8"), ("loss_scale", "f8"), ("flags", "u1"), ("norm", "f8")])
 _SKIPPED = NONFINITE_GRADIENT | OPTIMIZER_SKIPS
+_MOST_WAITING = 64  # batches of steps, since most runs never ask
 
 
 class Figures:
     """A step counts once every replica has given its part. A norm is NaN if a gradient was."""
 
     def __init__(self) -> None:
-        self._waiting: dict[int, np.ndarray] = {}
+        self._waiting: dict[int, list[np.ndarray]] = {}
         self._step, self._norm, self._scale = -1, math.nan, math.nan
         self._skipped = self._skipped_before = 0
         self._norm_sum, self._norms = 0.0, 0
 
     def expect(self, replica: int) -> None:
-        self._waiting.setdefault(replica, np.zeros(0, _STEP))
+        self._waiting.setdefault(replica, [np.zeros(0, _STEP)])
 
     def add(self, replica: int, table: np.ndarray, norms: np.ndarray) -> None:
         new = np.empty(len(table), _STEP)
         for field in _STEP.names or ():
             new[field] = norms if field == "norm" else table[field]
-        self._waiting[replica] = np.concatenate([self._waiting[replica], new])
-        if all(map(len, self._waiting.values())):
-            last = min(steps["step"][-1] for steps in self._waiting.values())
-            self._count([steps[steps["step"] <= last] for steps in self._waiting.values()])
-            self._waiting = {r: steps[steps["step"] > last] for r, steps in self._waiting.items()}
+        self._waiting[replica].append(new)
+        if len(self._waiting[replica]) > _MOST_WAITING:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        waiting = {replica: np.concatenate(parts) for replica, parts in self._waiting.items()}
+        last = min((s["step"][-1] if len(s) else -1 for s in waiting.values()), default=-1)
+        if last >= 0:
+            self._count([steps[steps["step"] <= last] for steps in waiting.values()])
+        self._waiting = {replica: [s[s["step"] > last]] for replica, s in waiting.items()}
 
     def _count(self, parts: list[np.ndarray]) -> None:
         every = np.concatenate(parts)
@@ -48,6 +54,7 @@ class Figures:
 
     def latest(self) -> dict[str, float]:
         """Of the latest step, with the skips of the whole run. Empty before the first step."""
+        self._catch_up()
         figures = {"grad_norm": self._norm, "loss_scale": self._scale}
         return (
             {"step": self._step, **figures, "skipped_steps": self._skipped}
@@ -57,6 +64,7 @@ class Figures:
 
     def take_epoch(self) -> dict[str, float]:
         """The mean norm and the skips since the last call, and the latest scale."""
+        self._catch_up()
         mean = self._norm_sum / self._norms if self._norms else math.nan
         skipped = self._skipped - self._skipped_before
         self._norm_sum, self._norms, self._skipped_before = 0.0, 0, self._skipped

@@ -60,6 +60,7 @@ class LiveRun:
         self._folder: RunFolder | None = None
         self._next_step: dict[int, int] = {}
         self._reviewed_steps = 0
+        self._warned_of: set[str] = set()
         self._is_alarmed = self._was_loss_nonfinite = False
         self._failed_step = 0
         self._reviewed_at: float | None = None
@@ -182,8 +183,13 @@ class LiveRun:
             return
         self._reviewed_steps, self._is_alarmed = self.steps, False
         recent, started = self.recent(), time.thread_time()
-        new = self._announce(find(recent))
+        found = find(recent)
+        new = self._announce(found)
         self.suspects |= {Suspect(e.step, did_harm=True) for e in new if e.step is not None}
+        for warning in (f for f in found if f.severity == "warning" and f.step is not None):
+            if warning.kind not in self._warned_of:
+                self._warned_of.add(warning.kind)
+                self.suspects |= {Suspect(warning.step or 0, did_harm=False)}
         self._reviewed_at, self._review_seconds = now, time.thread_time() - started
 
     def _announce(self, findings: Iterable[Finding], *, again: bool = False) -> list[Finding]:

@@ -23,7 +23,7 @@ from probe._storage.failure import SavedStep
 
 T = TypeVar("T")
 
-_BATCH_ROWS = 2048  # as many as are still in the cache when they are packed
+_BATCH_ROWS = 4096  # enough to share the fixed cost of a drain, and a quarter of the smallest ring
 _LONGEST_WAIT = 1.0
 # A signal handler's close() may have interrupted code that the thread then waits for, such as a
 # logger. It gives up after this long, and the thread finishes once the handler has returned.
