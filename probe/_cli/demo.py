@@ -3,86 +3,22 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
-import numpy as np
-
-import probe
 from probe._cli.quiet import import_tensorflow
-from probe._core.formats import TARGETS
 from probe._core.paths import local_path
-from probe._core.tables import share, sparkline
-from probe._core.text import table
 
-HELP = "train a small float16 model, with and without loss scaling, and show what probe sees"
-
-_STEPS, _BATCH, _WIDTH = 300, 256, 16
-_LOSS_WEIGHT = 1e-4
-_WATCHED = "act_grad/prediction"
-_INTRODUCTION = f"""\
-A small mixed_float16 regression, trained twice. Its loss is weighted by {_LOSS_WEIGHT:g}, as a mean
-over millions of pixels would be. Each row is the gradient on its way into the float16 model;
-values left of the first bar become zero there."""
+HELP = "break two small float16 models, and show how probe catches, mends and scales"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--logdir", help="keep the two runs here, for probe report")
+    parser.add_argument("--logdir", help="keep the runs here, for probe report")
 
 
 def main(args: argparse.Namespace) -> int:
     logdir = args.logdir and local_path(args.logdir, "--logdir")
     import_tensorflow()
-    print(_INTRODUCTION)
-    for title, is_scaled in (("Without loss scaling", False), ("With loss scaling", True)):
-        run = _train(is_scaled, logdir)
-        print(f"\n{title}\n{_progress(run)}\n\n{run.findings()}")
+    from probe._cli.demos import overflow, underflow
+
+    overflow.show(logdir and logdir / "overflow")
+    underflow.show(logdir)
     return 0
-
-
-def _train(is_scaled: bool, logdir: Path | None) -> probe.Run:
-    import keras
-    import tensorflow as tf
-
-    keras.utils.set_random_seed(0)
-    hidden = keras.layers.Dense(64, "tanh", name="hidden", dtype="mixed_float16")
-    head = keras.layers.Dense(1, name="head", dtype="mixed_float16")
-    model = keras.Sequential([keras.Input((_WIDTH,)), hidden, head], name="demo")
-    optimizer = keras.optimizers.Adam(3e-3, epsilon=1e-12)
-    if is_scaled:
-        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-    optimizer.build(model.trainable_variables)
-    watcher = probe.Probe(model, optimizer, logdir=logdir, activations=True)
-
-    def step(x: np.ndarray, y: np.ndarray) -> None:
-        with tf.GradientTape() as tape:
-            # Tapped in float32, so that its gradient is seen before the cast that loses it.
-            prediction = watcher.tap(tf.cast(model(x), tf.float32), "prediction")
-            loss = _LOSS_WEIGHT * tf.reduce_mean(tf.square(prediction - y))
-            scaled = optimizer.scale_loss(loss)
-        gradients = tape.gradient(scaled, model.trainable_variables)
-        watcher.record(gradients, loss=loss)
-        optimizer.apply(gradients, model.trainable_variables)
-
-    rng, compiled = np.random.default_rng(0), tf.function(step, autograph=False)
-    with watcher:
-        for _ in range(_STEPS):
-            x = rng.standard_normal((_BATCH, _WIDTH), np.float32)
-            compiled(x, x.mean(axis=1, keepdims=True))
-    return watcher.history()
-
-
-def _progress(run: probe.Run) -> str:
-    history = run[_WATCHED]
-    rows = [["step", "error", "scale", "underflow", "subnormal", "lost|  float16's range  |inf"]]
-    for i in (0, 10, 20, 40, 80, 160, _STEPS - 1):
-        rows.append(
-            [
-                str(run.steps[i]),
-                f"{run.loss[i] / _LOSS_WEIGHT:.2e}",
-                f"{run.loss_scale[i]:g}",
-                share(history.underflow[i], history.size[i]),
-                share(history.subnormal[i], history.size[i]),
-                "   " + sparkline(history.histogram[i], TARGETS[run.target]),
-            ]
-        )
-    return table(rows, ">>>>><")
