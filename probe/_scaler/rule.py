@@ -14,10 +14,14 @@ TARGET = 8
 """Where the largest scaled gradient is put. float16 ends at 16, and the rest is for spikes."""
 _FORGETTING = 1 / 8
 """A step. Slow enough that a spike which comes back is still expected."""
-_CEILING_LIFT = 1 / 200
+_SLOWLY = 1 / 200
 """A step. An overflow costs 4 bits, so a ceiling that is real is met once in 800 steps."""
+_HIGHEST_TARGET = 14
+"""The largest gradient of long ago should still fit, if that leaves the present ones room."""
+_SUDDEN = 10
+"""A level that falls by this in one step is that of another loss, and the old one is forgotten."""
 _ROOM, _MOST_ROOM = 8, 20
-"""How far under the target a ceiling may hold the scale: after a chance overflow, and ever."""
+"""How far under the target the scale may be held: as a precaution, and for what has overflowed."""
 _CURABLE = 3
 """Overflows in a row. They drop 32 bits, and what outlasts that was not the scale's doing."""
 _ZEROS_RISE, _MOST_RISE, _ZEROS_REST = 16, 32, 200
@@ -27,6 +31,7 @@ _NONE = 2000.0
 
 class Memory(NamedTuple):
     level: Any = -_NONE  # the largest gradient of recent steps
+    highest: Any = -_NONE  # and of many more: the loss's own gradient can stay as others fade
     last: Any = -_NONE
     before_last: Any = -_NONE
     spread: Any = 1.0  # by how much the largest gradient changes from step to step
@@ -76,9 +81,11 @@ def _seen(bits: Any, old: Memory, now: Any, loss_bits: Any, has_size: Any) -> tu
     has_overflowed = old.overflows > 0
     is_unexplained = is_known & has_overflowed & (old.overflows <= _CURABLE) & (failed < wanted + 4)
     lowered = _either(old.proven >= failed, tf.maximum(bits, wanted - _ROOM), bits)
-    lifted = _either(level < old.level - 4, _NONE, tf.minimum(old.ceiling + _CEILING_LIFT, _NONE))
+    is_sudden = level < old.level - _SUDDEN
+    lifted = _either(is_sudden, _NONE, old.ceiling + _SLOWLY)
     new = old._replace(
         level=level,
+        highest=_either(is_sudden, level, tf.maximum(level, old.highest - _SLOWLY)),
         last=now,
         before_last=last,
         spread=spread,
@@ -122,7 +129,9 @@ def _overflowed(bits: Any, old: Memory, guess: Any) -> tuple[Any, Memory]:
 
 def _usual(memory: Memory) -> Any:
     wanted = TARGET - memory.level
-    return tf.floor(tf.minimum(wanted, tf.maximum(memory.ceiling, wanted - _MOST_ROOM)))
+    for_the_past = tf.maximum(_HIGHEST_TARGET - memory.highest, wanted - _ROOM)
+    for_overflows = tf.maximum(memory.ceiling, wanted - _MOST_ROOM)
+    return tf.floor(tf.minimum(wanted, tf.minimum(for_the_past, for_overflows)))
 
 
 def _either(condition: tf.Tensor, this: Any, that: Any) -> Any:

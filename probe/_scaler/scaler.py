@@ -22,6 +22,7 @@ from probe._tf.routes.device_ring import device_kind
 
 INITIAL_SCALE = 16.0
 """Only the first step uses it, and is skipped if a gradient is 4,096 or more."""
+_ONE_SKIP = [float(field == "skips") for field in rule.Memory._fields]
 
 
 def check_options(initial_scale: Any, dynamic: Any) -> float:
@@ -82,11 +83,18 @@ class Scaler:
             self._scale.assign(scale)
             self._memory.assign(memory)
 
-        def skip_and_count() -> None:
-            skip()
-            self._alarm.note_skip(memory)
+        # XLA makes a select of this cond, as of Keras's, and so spares the host a wait. It does so
+        # only if neither branch is empty, and neither has a side effect.
+        if is_xla := graphs.in_xla():
+            self._alarm.ring_if_stalled(memory)
 
-        cond_together(applies, lambda: apply(inverse), skip_and_count)
+        def if_skipped() -> None:
+            skip()
+            self._memory.assign_add(_ONE_SKIP)
+            if not is_xla:
+                self._alarm.ring_if_stalled(memory)
+
+        cond_together(applies, lambda: apply(inverse), if_skipped)
 
     def _take_loss(self) -> tf.Tensor:
         """A loss that another function scaled is out of reach, and counts as steady and finite."""
@@ -122,7 +130,7 @@ def _decide(
         peak = tf.where(applies & (peak > 0), peak, largest * wide)
     skips = tf.cast(~applies, tf.float64)
     memory = memory._replace(
-        skips=skips * (memory.skips + 1),
+        skips=skips * memory.skips,  # the branch that skips adds this one
         bad_losses=skips * (memory.bad_losses + tf.cast(~(loss < math.inf), tf.float64)),
     )
     following, memory = rule.next_scale(wide, memory, peak, loss, is_narrow)

@@ -1,0 +1,1 @@
+"""probe.LossScaleOptimizer beside Keras's scaler and float32."""
