@@ -56,7 +56,9 @@ class _Measured:
         scale = check_options(initial_scale, dynamic)
         super().__init__(inner_optimizer, True, scale, dynamic_growth_steps)  # type: ignore[call-arg]
         memory = loss_scales.add_scale_variable(self, "memory", tf.constant(Memory(), tf.float64))
-        self._probe_scaler = Scaler(loss_scales.Keras2Scale(self).variable, memory)
+        self._probe_scaler = Scaler(
+            loss_scales.Keras2Scale(self).variable, memory, self.dynamic_counter
+        )
         self._probe_unscalings = _Unscalings()
 
     @unconverted

@@ -57,6 +57,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer, metaclass=_AnyKera
         scale = check_options(initial_scale, dynamic)
         super().__init__(inner_optimizer, scale, dynamic_growth_steps, **options)
         # Not in `build`: a step that scales its loss before that would keep the first scale.
+        self.step_counter = self.add_variable((), "zeros", "int", "none", name="step_counter")
         self.dynamic_scale = self.add_variable(
             (), keras.initializers.Constant(scale), "float32", "none", name="dynamic_scale"
         )
@@ -67,7 +68,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer, metaclass=_AnyKera
             "none",
             name="scale_memory",
         )
-        self._probe_scaler = Scaler(self.dynamic_scale.value, self.scale_memory.value)
+        self._probe_scaler = Scaler(
+            self.dynamic_scale.value, self.scale_memory.value, self.step_counter.value
+        )
 
     def build(self, var_list: Sequence[Any]) -> None:
         if not self.inner_optimizer.built:

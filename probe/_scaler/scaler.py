@@ -22,7 +22,6 @@ from probe._tf.routes.device_ring import device_kind
 
 INITIAL_SCALE = 16.0
 """Only the first step uses it, and is skipped if a gradient is 4,096 or more."""
-_ONE_SKIP = [float(field == "skips") for field in rule.Memory._fields]
 
 
 def check_options(initial_scale: Any, dynamic: Any) -> float:
@@ -40,11 +39,11 @@ def check_options(initial_scale: Any, dynamic: Any) -> float:
 
 
 class Scaler:
-    """`scale` is a float32 variable, and `memory` a float64 one that holds a `rule.Memory`."""
+    """`scale` is float32, `memory` holds a `rule.Memory`, and `counter` the steps since a skip."""
 
-    def __init__(self, scale: tf.Variable, memory: tf.Variable) -> None:
+    def __init__(self, scale: tf.Variable, memory: tf.Variable, counter: tf.Variable) -> None:
         self.peaks = Peaks()
-        self._scale, self._memory = scale, memory
+        self._scale, self._memory, self._counter = scale, memory, counter
         self._losses: dict[int, tuple[tf.Graph | None, Any]] = {}
         self._alarm = StallAlarm(memory)
 
@@ -88,13 +87,17 @@ class Scaler:
         if is_xla := graphs.in_xla():
             self._alarm.ring_if_stalled(memory)
 
+        def if_applied() -> None:
+            apply(inverse)
+            self._counter.assign_add(1)
+
         def if_skipped() -> None:
             skip()
-            self._memory.assign_add(_ONE_SKIP)
+            self._counter.assign(0)
             if not is_xla:
                 self._alarm.ring_if_stalled(memory)
 
-        cond_together(applies, lambda: apply(inverse), if_skipped)
+        cond_together(applies, if_applied, if_skipped)
 
     def _take_loss(self) -> tf.Tensor:
         """A loss that another function scaled is out of reach, and counts as steady and finite."""
@@ -130,7 +133,7 @@ def _decide(
         peak = tf.where(applies & (peak > 0), peak, largest * wide)
     skips = tf.cast(~applies, tf.float64)
     memory = memory._replace(
-        skips=skips * memory.skips,  # the branch that skips adds this one
+        skips=skips * (memory.skips + 1),
         bad_losses=skips * (memory.bad_losses + tf.cast(~(loss < math.inf), tf.float64)),
     )
     following, memory = rule.next_scale(wide, memory, peak, loss, is_narrow)

@@ -48,7 +48,6 @@ class StallAlarm:
             graphs.before_each_call(graph, self._look)
 
     def ring_if_stalled(self, packed: tf.Tensor) -> None:
-        """`packed` is a `Memory` that has yet to count this step's skip."""
         if graphs.replica_id() or not may_be_native():
             return
         with self._warn.on_failure("watch for skipped steps"), graphs.untaped():
@@ -58,7 +57,7 @@ class StallAlarm:
             self._ring = _ring_on(self._memory.device)
             skips = Memory(*tf.unstack(packed)).skips
             with tf.name_scope(graphs.NAME_SCOPE):
-                is_stalled = tf.cast(skips + 1 >= STALL_STEPS, tf.float64)
+                is_stalled = tf.cast(skips >= STALL_STEPS, tf.float64)
                 self._ring.writer()(self._site, [skips], [is_stalled])
 
     def _look(self) -> None:

@@ -237,10 +237,21 @@ def test_a_checkpoint_resumes_exactly(kind, tmp_path):
     model, fresh = trained(kind), trained(kind)
     go_on(model)
     path = tf.train.Checkpoint(model=model, optimizer=model.optimizer).save(tmp_path / "at")
-    if kind == "keras":  # Keras 3 restores only the variables that exist
-        fresh.optimizer.build(fresh.trainable_variables)
     tf.train.Checkpoint(model=fresh, optimizer=fresh.optimizer).restore(path)
     assert go_on(fresh) == go_on(model)
+
+
+def test_weights_go_to_and_from_a_model_with_keras_s_scaler(tmp_path):
+    ours, theirs = trained("keras"), small_model()
+    theirs.compile("adam", "mse")
+    for model in (ours, theirs):
+        model.optimizer.build(model.trainable_variables)
+    for source, target in [(ours, theirs), (theirs, ours)]:
+        source.optimizer.inner_optimizer.variables[2].assign_add(tf.ones((4, 8)))
+        source.save_weights(tmp_path / "saved.weights.h5")
+        with pytest.warns(UserWarning, match="Skipping variable loading"):  # the scaler's own
+            target.load_weights(tmp_path / "saved.weights.h5")
+    assert (ours.optimizer.inner_optimizer.variables[2].numpy() == 2).all()
 
 
 RESUME = """
