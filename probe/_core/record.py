@@ -16,6 +16,7 @@ SIZE, ZEROS, NANS, INFS, OVERFLOW, UNDERFLOW, SUBNORMAL, MIN_KEY, MAX_KEY, SQUAR
 )
 WIDTH = SQUARES + 3
 MIN_KEY_BASE = 2**63 - 1
+_DOUBLE = SOURCES[-1]
 SQUARES_SHIFT = 600
 """The last three fields sum squares, as float64: of ordinary values, of tiny ones scaled up by this
 many bits, and of huge ones scaled down."""
@@ -56,7 +57,10 @@ def extremes(records: np.ndarray, dtype: int) -> tuple[np.ndarray, np.ndarray]:
 def _values(magnitudes: np.ndarray, dtype: int) -> np.ndarray:
     # Not a view and a cast: where subnormals are flushed, that would lose float32's.
     source = SOURCES[dtype]
-    above_subnormal = np.maximum((magnitudes >> source.mantissa_bits) - 1, 0)
-    mantissa = magnitudes - (above_subnormal << source.mantissa_bits)
-    exponent = above_subnormal + source.min_exponent - source.mantissa_bits
-    return np.ldexp(mantissa.astype(np.float64), exponent.astype(np.int32))
+    widened = magnitudes << (_DOUBLE.mantissa_bits - source.mantissa_bits)
+    widened += (source.min_exponent - _DOUBLE.min_exponent) << _DOUBLE.mantissa_bits
+    values = np.asarray(widened).view(np.float64)
+    if source is not _DOUBLE:
+        is_subnormal = magnitudes < 1 << source.mantissa_bits
+        np.multiply(magnitudes, source.min_subnormal, out=values, where=is_subnormal)
+    return values

@@ -17,21 +17,20 @@ async function drawHistory() {
   if (loaded.number !== state.tensor) return;
   shownHistory = loaded;
   const { low, shades, nans, infs, overflow } = loaded;
-  const [plot, bins, [start, stop]] = [byId("history"), shades.length / columnCount - 1, columnsShown()];
+  const [plot, bins] = [byId("history"), shades.length / columnCount - 1];
 
   const reach = [...(bins ? [low, low + bins] : [0]), ...(hasLimits ? [target.subnormal, target.overflow] : [])];
   const [bottom, top] = [Math.min(...reach) - 1, Math.max(...reach) + 1];
   const band = (top - bottom) / 12;
-  const shadesOf = (row) => Array.from(shades.subarray(row * columnCount + start, row * columnCount + stop), (level) => level || null);
-  const heatmap = (y, z) => ({ type: "heatmap", x: columnEdges.slice(start, stop + 1), y, z, zmin: 1, zmax: data.shading.levels, colorscale: BLUES, showscale: false });
+  const [zeros, ...exponents] = Array.from({ length: bins + 1 }, (_, row) => shades.subarray(row * columnCount, (row + 1) * columnCount));
+  const heatmap = (rows, y0, dy) => ({ ...heatmapTrace(plot, rows), y0, dy, zmin: 1, zmax: data.shading.levels });
   const strip = (colour, isMarked) => marksTrace(plot, colour, [{ isMarked, top: top + 1.5 * band, bottom: top + 0.5 * band }]);
   const traces = [
-    heatmap([bottom - 1.5 * band, bottom - 0.5 * band], [shadesOf(0)]),
+    heatmap([zeros], bottom - band, band),
     strip(ORANGE, (column) => overflow[column]),
     strip(VERMILLION, (column) => nans[column] + infs[column]),
   ];
-  const exponents = Array.from({ length: bins + 1 }, (_, bin) => low + bin);
-  if (bins) traces.push(heatmap(exponents, exponents.slice(1).map((_, bin) => shadesOf(bin + 1))));
+  if (bins) traces.push(heatmap(exponents, low + 0.5, 1));
 
   const { tickvals, ticktext } = powerTicks(bottom, top, 6);
   const limits = hasLimits ? LIMITS : [];

@@ -6,8 +6,27 @@ let mapRows = [];
 
 const unfolded = data.layers.map((label, layer) => ({ label, layers: [layer] }));
 const cellOf = (layer, column) => layer * columnCount + column;
-const highestIn = (values, { layers }, column) => layers.reduce((most, layer) => Math.max(most, values[cellOf(layer, column)]), 0);
 const rowLabel = ({ label, layers }) => (layers.length > 1 ? `${label} ×${layers.length}` : data.layers[layers[0]]);
+
+// For each column, the highest of the row's layers.
+function valuesOf(cells, { layers }) {
+  const own = layers.map((layer) => cells.subarray(cellOf(layer, 0), cellOf(layer + 1, 0)));
+  return own.reduce((most, values) => most.map((value, column) => Math.max(value, values[column])));
+}
+
+// As exponents. They are of the whole run, so that a shade means the same at any zoom.
+function shadeRange() {
+  let [low, high] = [Infinity, 0];
+  for (const value of layerMap.largest) {
+    if (value && value < low) low = value;
+    if (value > high) high = value;
+  }
+  const top = Math.floor(Math.log2(high)) + 1;
+  return high ? [Math.max(Math.floor(Math.log2(low)), top - DARKEST_TO_PALEST_BITS), top] : null;
+}
+
+const mapShades = shadeRange();
+const statesSeen = Object.entries(data.layerStates).filter(([code]) => layerMap.state.includes(Number(code)));
 
 function rowsShown(rows) {
   const isFound = searched();
@@ -36,32 +55,18 @@ function drawLayerMap() {
   plot.style.height = `${pixels + margins().t + margins().b}px`;
   mapRows = rowsShown(rows);
 
-  const [start, stop] = columnsShown();
-  let [low, high] = [Infinity, -Infinity];
-  const z = mapRows.map((row) =>
-    Array.from({ length: stop - start }, (_, at) => {
-      const bits = Math.log2(highestIn(layerMap.largest, row, start + at));
-      if (!Number.isFinite(bits)) return null;
-      [low, high] = [Math.min(low, bits), Math.max(high, bits)];
-      return bits;
-    }),
-  );
-  const hasGradients = low <= high;
-  [low, high] = [Math.floor(Math.max(low, high - DARKEST_TO_PALEST_BITS)), Math.floor(high) + 1];
-  const y = Array.from({ length: mapRows.length + 1 }, (_, row) => row - 0.5);
-  const heatmap = { type: "heatmap", x: columnEdges.slice(start, stop + 1), y, z, zmin: low, zmax: high, colorscale: BLUES, showscale: false };
-
-  const half = Math.max(0.5, (3 * mapRows.length) / pixels);
-  const marks = Object.entries(data.layerStates).map(([code, [, colour]]) => {
-    const isIn = (row) => (column) => highestIn(layerMap.state, row, column) === Number(code);
-    return marksTrace(plot, colour, mapRows.map((row, at) => ({ isMarked: isIn(row), top: at - half, bottom: at + half })));
+  const half = Math.max(0.5, (LEAST_MARK_PIXELS * mapRows.length) / pixels / 2);
+  const states = mapRows.map((row) => valuesOf(layerMap.state, row));
+  const traces = statesSeen.map(([code, [, colour]]) => {
+    const marked = states.map((own, row) => ({ isMarked: (column) => own[column] === Number(code), top: row - half, bottom: row + half }));
+    return marksTrace(plot, colour, marked);
   });
-  const states = Object.entries(data.layerStates).filter(([code]) => layerMap.state.includes(Number(code)));
-  const ramp = hasGradients ? `${power(low)} to ${power(high)}` : "none";
-  showKey("layer-key", [[`largest gradient, as scaled: ${ramp}`], ...states.map(([, entry]) => entry)]);
-
+  if (mapShades && mapRows.length) {
+    const largest = mapRows.map((row) => valuesOf(layerMap.largest, row));
+    traces.push({ ...heatmapTrace(plot, largest, Math.log2), zmin: mapShades[0], zmax: mapShades[1] });
+  }
   const yaxis = { range: [mapRows.length - 0.5, -0.5], fixedrange: true, showgrid: false, zeroline: false, ...labelTicks(pixels) };
-  return drawOverSteps(plot, hasGradients ? [heatmap, ...marks] : marks, { yaxis, xaxis: { showgrid: false } });
+  return drawOverSteps(plot, traces, { yaxis, xaxis: { showgrid: false } });
 }
 
 // The layer of a row that is worst off in this column.
@@ -104,6 +109,8 @@ if (columnCount && data.layers.length) {
     },
     choose: (down, column) => chooseLayer(layerAt(down, column)),
   });
+  const ramp = mapShades ? mapShades.map(power).join(" to ") : "none";
+  showKey("layer-key", [[`largest gradient, as scaled: ${ramp}`], ...statesSeen.map(([, entry]) => entry)]);
   byId("layer-map").addEventListener("keydown", moveThroughLayers);
   view(["range", "width", "folded", "search", "tensor"], drawLayerMap);
 }

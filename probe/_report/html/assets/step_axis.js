@@ -3,7 +3,7 @@
 const [BLUE, ORANGE, VERMILLION, INK] = ["#0072b2", "#e69f00", "#d55e00", "#1a1a1a"];
 const BLUES = [[0, "#d6e6f4"], [0.5, "#549ecd"], [1, "#08306b"]];
 const PLOT_CONFIG = { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false, typesetMath: false };
-const FEWEST_STEPS_SHOWN = 4;
+const [FEWEST_STEPS_SHOWN, CELL_PIXELS, LEAST_MARK_PIXELS] = [4, 3, 5];
 const stepPlots = [];
 
 const isNarrow = () => innerWidth <= 700;
@@ -11,9 +11,6 @@ const margins = () => ({ l: isNarrow() ? 116 : 250, r: 8, t: 4, b: 24 });
 const plotWidth = (plot) => plot.clientWidth - margins().l - margins().r;
 const stepsPerPixel = (plot) => (state.range[1] - state.range[0]) / plotWidth(plot);
 const pixelOf = (plot, step) => margins().l + (step - state.range[0]) / stepsPerPixel(plot);
-
-// The columns in view, as a start and a stop.
-const columnsShown = () => [columnAt(state.range[0]), columnAt(state.range[1]) + 1];
 
 function baseLayout(plot) {
   return {
@@ -47,9 +44,28 @@ function powerTicks(low, high, most) {
   return { tickvals, ticktext: tickvals.map((at) => `2<sup>${at}</sup>`) };
 }
 
+// `rows` have a value for each column, and 0 for none. They are put on an even grid of at most one
+// cell to CELL_PIXELS, which Plotly draws several times faster. A cell shows its highest column.
+function heatmapTrace(plot, rows, shade = (value) => value) {
+  const width = stride * Math.ceil((CELL_PIXELS * stepsPerPixel(plot)) / stride);
+  const left = wholeRun[0] + width * Math.floor((state.range[0] - wholeRun[0]) / width);
+  const spans = Array.from({ length: Math.ceil((state.range[1] - left) / width) }, (_, cell) => {
+    const from = left + cell * width;
+    return [columnAt(from + stride / 2), columnAt(from + width - stride / 2)];
+  });
+  const z = rows.map((values) =>
+    spans.map(([first, last]) => {
+      let most = 0;
+      for (let column = first; column <= last; column++) most = Math.max(most, values[column]);
+      return most ? shade(most) : null;
+    }),
+  );
+  return { type: "heatmap", x0: left + width / 2, dx: width, z, colorscale: BLUES, showscale: false };
+}
+
 // Filled boxes over the marked columns. Each is wide enough to be seen, however long the run.
 function marksTrace(plot, colour, rows) {
-  const [start, stop] = columnsShown();
+  const [start, stop] = [columnAt(state.range[0]), columnAt(state.range[1]) + 1];
   const [x, y] = [[], []];
   for (const { isMarked, top, bottom } of rows) {
     for (let column = start; column < stop; column++) {
@@ -57,7 +73,7 @@ function marksTrace(plot, colour, rows) {
       const first = column;
       while (column + 1 < stop && isMarked(column + 1)) column++;
       const [from, to] = [columnEdges[first], columnEdges[column + 1]];
-      const pad = Math.max(5 * stepsPerPixel(plot) - (to - from), 0) / 2;
+      const pad = Math.max(LEAST_MARK_PIXELS * stepsPerPixel(plot) - (to - from), 0) / 2;
       x.push(from - pad, to + pad, to + pad, from - pad, from - pad, null);
       y.push(top, top, bottom, bottom, top, null);
     }

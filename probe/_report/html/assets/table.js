@@ -56,6 +56,8 @@ const headers = TABLE_COLUMNS.map(({ title }, column) => {
 const tableRows = tensors.map((tensor, number) => {
   const row = Object.assign(element("tr"), { tabIndex: -1 });
   TABLE_COLUMNS.forEach((column) => fillCell(row.insertCell(), column, tensor));
+  // A narrow column breaks a name after a slash.
+  row.cells[0].replaceChildren(...tensor.name.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")]));
   row.addEventListener("click", () => update({ tensor: number }));
   return row;
 });
