@@ -30,19 +30,26 @@ def wait_for_history(page, name):
 
 
 def ranges(page):
-    return page.eval_on_selector_all(".plot", "plots => plots.map(p => p.layout.xaxis.range)")
+    """The steps that each plot over steps shows, without repeats."""
+    found = page.evaluate("""Bokeh.documents.flatMap((own) => own.roots())
+        .filter(({ name }) => name != "spectrum").map(({ x_range }) => [x_range.start, x_range.end])""")
+    assert len(found) >= 4
+    return sorted(set(map(tuple, found)))
 
 
 def layer_labels(page):
-    return page.locator("#layer-map .ytick text").all_text_contents()
+    return page.locator("#layer-labels li").all_text_contents()
 
 
 def position(page, plot, step, down=0.5):
     page.locator(plot).scroll_into_view_if_needed()
     box, (first, last) = page.locator(plot).bounding_box(), ranges(page)[0]
-    area = page.locator(f"{plot} .nsewdrag").first.bounding_box()
-    x = area["x"] + area["width"] * (step - first) / (last - first)
-    return x, box["y"] + (box["height"] - 24) * down
+    left, width = page.evaluate("""() => {
+        const { bbox } = [...Bokeh.index].find(({ model }) => model.name == "history").frame;
+        return [bbox.left, bbox.width];
+    }""")
+    x = box["x"] + left + width * (step - first) / (last - first)
+    return x, box["y"] + (box["height"] - 28) * down
 
 
 def pointed(page, plot, step, down=0.5):

@@ -85,9 +85,9 @@ def test_pointing_gives_exact_values_and_zoom_is_linked(open_report, transformer
         page.mouse.move(*stop, steps=3)
         page.mouse.up()
         page.get_by_text(re.compile(f"Showing steps {span[0] // 10 or 5}.? to")).wait_for()
-        np.testing.assert_allclose(ranges(page), [span] * 3, atol=0.3)
+        np.testing.assert_allclose(ranges(page), [span], atol=0.3)
     page.click("#zoom-reset")
-    assert ranges(page) == [[-0.5, 59.5]] * 3
+    assert ranges(page) == [(-0.5, 59.5)]
 
 
 def test_layers_are_in_order_and_can_be_searched_and_folded(open_report, transformer):
@@ -166,13 +166,13 @@ def test_the_page_follows_its_findings(open_report, broken):
     wait_for_history(page, "act/first")
     assert (names(page)[0], page.input_value("#search")) == ("act/first", "")
     assert page.text_content("#detail-note").startswith("At step 40: ")
-    assert ranges(page) == [[0, 80]] * 3
+    assert ranges(page) == [(0, 80)]
     assert 0 < page.locator(ROWS).first.bounding_box()["y"] < 800
 
     page.go_back()
     wait_for_history(page, "act/hidden")
     assert page.input_value("#search") == "net/hidden"
-    assert ranges(page) == [[-0.5, 199.5]] * 3
+    assert ranges(page) == [(-0.5, 199.5)]
 
 
 def test_it_works_by_keyboard(open_report, broken):
@@ -193,7 +193,7 @@ def test_it_works_by_keyboard(open_report, broken):
     for key in ("ArrowLeft", "ArrowLeft", "+"):
         page.keyboard.press(key)
     assert page.inner_text("#tooltip").startswith(f"step {BROKEN_AT - 2}\n")
-    assert ranges(page) == [[BROKEN_AT - 52, BROKEN_AT + 48]] * 3
+    assert ranges(page) == [(BROKEN_AT - 52, BROKEN_AT + 48)]
 
 
 def test_names_stay_text_and_pinned_on_a_phone(open_report, hostile):

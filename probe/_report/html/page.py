@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from plotly.offline import get_plotlyjs
+from bokeh.util.paths import bokehjs_path
 
 from probe._core.formats import TARGETS
 from probe._core.tables import PREDICTION_NOTE
@@ -24,10 +24,11 @@ from probe._report.text.headline import headline
 from probe._storage.run_data import RunData
 
 _MOST_BYTES = 7_800_000
+_LIBRARY = ("js/bokeh.min.js", "js/bokeh-api.min.js")
 # They are joined into one module, so each can use what those before it define.
 _SCRIPTS = (
-    *("text", "data", "state", "search", "readout", "step_axis", "curves", "layer_map", "history"),
-    *("scale", "table", "findings", "main"),
+    *("text", "data", "state", "search", "readout", "plot", "step_axis"),
+    *("curves", "layer_map", "history", "scale", "table", "findings", "main"),
 )
 
 
@@ -42,7 +43,7 @@ class Page:
         self.add = self._histories.add
 
     def finish(self, report: Report) -> None:
-        library = get_plotlyjs()
+        library = "\n".join((bokehjs_path() / name).read_text("utf-8") for name in _LIBRARY)
         script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
         parts = {
             "library": library,

@@ -35,6 +35,7 @@ def tables(report: Report) -> dict[str, Any]:
             for finding, names in zip(report.findings, report.subjects, strict=True)
         ],
         "bits": _bits(report),
+        "isBeyondScaling": bool(report.advice.obstacle),
     }
 
 

@@ -2,8 +2,8 @@
 
 const LIMITS = [
   [`${target.name} overflows`, target.overflow, VERMILLION, "solid"],
-  ["subnormal", target.normal, ORANGE, "dash"],
-  ["becomes zero", target.subnormal, VERMILLION, "dot"],
+  ["subnormal", target.normal, ORANGE, "dashed"],
+  ["becomes zero", target.subnormal, VERMILLION, "dotted"],
 ];
 let shownHistory = null;
 
@@ -12,42 +12,32 @@ async function loadHistory(number) {
   return { number, low, shades: await unpackBytes(shades), ...(await unpackNumbers(figures)) };
 }
 
-async function drawHistory() {
-  const loaded = shownHistory?.number === state.tensor ? shownHistory : await loadHistory(state.tensor);
-  if (loaded.number !== state.tensor) return;
-  shownHistory = loaded;
-  const { low, shades, nans, infs, overflow } = loaded;
-  const [plot, bins] = [byId("history"), shades.length / columnCount - 1];
+function addHistory() {
+  const plot = makeStepPlot(byId("history"));
+  const [setShades, setMarks] = [addShades(plot, 1, data.shading.levels), addBoxes(plot)];
+  for (const [text, y, line_color, line_dash] of hasLimits ? LIMITS : []) {
+    plot.add_layout(new Bokeh.Span({ location: y, dimension: "width", line_color, line_dash, line_width: 1.3 }));
+    addLabel(plot, { text, x: 4, x_units: "screen", y, y_offset: -2, text_baseline: "top", background_fill_color: "#ffffffb0" });
+  }
 
-  const reach = [...(bins ? [low, low + bins] : [0]), ...(hasLimits ? [target.subnormal, target.overflow] : [])];
-  const [bottom, top] = [Math.min(...reach) - 1, Math.max(...reach) + 1];
-  const band = (top - bottom) / 12;
-  const [zeros, ...exponents] = Array.from({ length: bins + 1 }, (_, row) => shades.subarray(row * columnCount, (row + 1) * columnCount));
-  const heatmap = (rows, y0, dy) => ({ ...heatmapTrace(plot, rows), y0, dy, zmin: 1, zmax: data.shading.levels });
-  const strip = (colour, isMarked) => marksTrace(plot, colour, [{ isMarked, top: top + 1.5 * band, bottom: top + 0.5 * band }]);
-  const traces = [
-    heatmap([zeros], bottom - band, band),
-    strip(ORANGE, (column) => overflow[column]),
-    strip(VERMILLION, (column) => nans[column] + infs[column]),
-  ];
-  if (bins) traces.push(heatmap(exponents, low + 0.5, 1));
+  view(["tensor", "range", "width"], async () => {
+    const loaded = shownHistory?.number === state.tensor ? shownHistory : await loadHistory(state.tensor);
+    if (loaded.number !== state.tensor) return;
+    shownHistory = loaded;
+    const { low, shades, nans, infs, overflow } = loaded;
+    const rowAt = (_, row) => shades.subarray(row * columnCount, (row + 1) * columnCount);
+    const [zeros, ...bins] = Array.from({ length: shades.length / columnCount }, rowAt);
+    const reach = [...(bins.length ? [low, low + bins.length] : [0]), ...(hasLimits ? [target.subnormal, target.overflow] : [])];
+    const [bottom, top] = [Math.min(...reach) - 1, Math.max(...reach) + 1];
+    const band = (top - bottom) / 12;
+    const strip = (color, isMarked) => marksOf(isMarked, { top: top + 1.5 * band, bottom: top + 0.5 * band, color });
 
-  const { tickvals, ticktext } = powerTicks(bottom, top, 6);
-  const limits = hasLimits ? LIMITS : [];
-  await drawOverSteps(plot, traces, {
-    xaxis: { showgrid: false },
-    yaxis: {
-      range: [bottom - 1.6 * band, top + 1.6 * band],
-      tickvals: [bottom - band, ...tickvals, top + band],
-      ticktext: ["zero", ...ticktext, "inf or NaN"],
-      fixedrange: true,
-      showgrid: false,
-      zeroline: false,
-    },
-    shapes: limits.map(([, y, color, dash]) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color, dash, width: 1.3 } })),
-    annotations: limits.map(([text, y]) => ({ text, y, xref: "paper", x: 1, xanchor: "right", yanchor: "top", showarrow: false, bgcolor: "#ffffffb0", borderpad: 0, font: { size: 10 } })),
+    setRange(plot.y_range, [bottom - 1.6 * band, top + 1.6 * band]);
+    setTicks(plot.yaxes, [[bottom - band, "zero"], ...powerLabels(bottom, top, 6), [top + band, "inf or NaN"]]);
+    setShades([gridOf([zeros], bottom - 1.5 * band, band), ...(bins.length ? [gridOf(bins, low, bins.length)] : [])]);
+    setMarks([...strip(ORANGE, (column) => overflow[column]), ...strip(VERMILLION, (column) => nans[column] + infs[column])]);
+    showDetail();
   });
-  showDetail();
 }
 
 function tensorLines(column) {
@@ -101,6 +91,6 @@ if (columnCount && tensors.length) {
   });
   const faintest = 100 * 10 ** data.shading.faintestDecade;
   showKey("history-key", [[`share of values at each magnitude, as scaled: ${faintest}% to 100%`], ["inf or NaN", VERMILLION], ["overflow predicted", ORANGE]]);
-  view(["tensor", "range", "width"], drawHistory);
+  addHistory();
   view(["step"], showDetail);
 }

@@ -35,38 +35,44 @@ function rowsShown(rows) {
   return kept.filter(({ layers }) => layers.length);
 }
 
-// The rows that have room for a label, among them that of the chosen tensor.
-function labelTicks(pixels) {
-  const every = Math.ceil((LABEL_PIXELS * mapRows.length) / pixels);
-  const chosen = mapRows.findIndex(({ layers }) => layers.includes(tensors[state.tensor].layer));
-  const tickvals = [...mapRows.keys()].filter((row) => row % every === Math.max(chosen, 0) % every);
-  const ticktext = tickvals.map((row) => {
-    const text = plotText(shortened(rowLabel(mapRows[row]), isNarrow() ? 18 : 41));
-    return row === chosen ? `<span style="color:${BLUE};text-decoration:underline">${text}</span>` : text;
-  });
-  return { tickvals, ticktext, tickfont: { size: 10 } };
+const mapPixels = () => clamp(ROW_PIXELS * (state.folded ? data.folds : unfolded).length, 60, TALLEST_MAP);
+
+function arrangeMapRows() {
+  // Searching leaves the height alone, or the search box would move.
+  byId("layer-map").style.height = `${mapPixels() + AXIS_PIXELS}px`;
+  mapRows = rowsShown(state.folded ? data.folds : unfolded);
 }
 
-function drawLayerMap() {
-  const plot = byId("layer-map");
-  const rows = state.folded ? data.folds : unfolded;
-  // Searching leaves the height alone, or the search box would move.
-  const pixels = clamp(ROW_PIXELS * rows.length, 60, TALLEST_MAP);
-  plot.style.height = `${pixels + margins().t + margins().b}px`;
-  mapRows = rowsShown(rows);
-
-  const half = Math.max(0.5, (LEAST_MARK_PIXELS * mapRows.length) / pixels / 2);
-  const states = mapRows.map((row) => valuesOf(layerMap.state, row));
-  const traces = statesSeen.map(([code, [, colour]]) => {
-    const marked = states.map((own, row) => ({ isMarked: (column) => own[column] === Number(code), top: row - half, bottom: row + half }));
-    return marksTrace(plot, colour, marked);
+// As many rows as there is room for, among them that of the chosen tensor.
+function labelMapRows() {
+  const every = Math.ceil((LABEL_PIXELS * mapRows.length) / mapPixels());
+  const chosen = mapRows.findIndex(({ layers }) => layers.includes(tensors[state.tensor].layer));
+  const labels = [...mapRows.keys()].filter((row) => row % every === Math.max(chosen, 0) % every).map((row) => {
+    const label = Object.assign(element("li"), { title: rowLabel(mapRows[row]), className: row === chosen ? "chosen" : "" });
+    label.append(element("bdi", label.title));
+    label.style.top = `${((row + 0.5) * mapPixels()) / mapRows.length}px`;
+    label.addEventListener("click", () => update(chooseLayer(mapRows[row].layers[0])));
+    return label;
   });
-  if (mapShades && mapRows.length) {
-    const largest = mapRows.map((row) => valuesOf(layerMap.largest, row));
-    traces.push({ ...heatmapTrace(plot, largest, Math.log2), zmin: mapShades[0], zmax: mapShades[1] });
-  }
-  const yaxis = { range: [mapRows.length - 0.5, -0.5], fixedrange: true, showgrid: false, zeroline: false, ...labelTicks(pixels) };
-  return drawOverSteps(plot, traces, { yaxis, xaxis: { showgrid: false } });
+  byId("layer-labels").replaceChildren(...labels);
+}
+
+function addLayerMap() {
+  const plot = makeStepPlot(byId("layer-map"), { y_axis_type: null, y_range: [0, 1] });
+  const [setShades, setMarks] = [addShades(plot, ...(mapShades ?? [0, 1])), addBoxes(plot)];
+  view(["range", "width", "folded", "search"], () => {
+    const upward = [...mapRows].reverse();
+    const half = Math.max(1 / upward.length, LEAST_MARK_PIXELS / mapPixels()) / 2;
+    const states = upward.map((row) => valuesOf(layerMap.state, row));
+    const marks = statesSeen.flatMap(([code, [, color]]) =>
+      states.flatMap((own, row) => {
+        const middle = (row + 0.5) / upward.length;
+        return marksOf((column) => own[column] === Number(code), { top: middle + half, bottom: middle - half, color });
+      }),
+    );
+    setMarks(marks);
+    setShades(upward.length ? [gridOf(upward.map((row) => valuesOf(layerMap.largest, row)), 0, 1, Math.log2)] : []);
+  });
 }
 
 // The layer of a row that is worst off in this column.
@@ -112,5 +118,7 @@ if (columnCount && data.layers.length) {
   const ramp = mapShades ? mapShades.map(power).join(" to ") : "none";
   showKey("layer-key", [[`largest gradient, as scaled: ${ramp}`], ...statesSeen.map(([, entry]) => entry)]);
   byId("layer-map").addEventListener("keydown", moveThroughLayers);
-  view(["range", "width", "folded", "search", "tensor"], drawLayerMap);
+  view(["folded", "search"], arrangeMapRows);
+  view(["folded", "search", "tensor"], labelMapRows);
+  addLayerMap();
 }

@@ -12,5 +12,6 @@ addEventListener("resize", () => {
 });
 
 await redraw();
+await Promise.all(plotsToShow.map(([plot, host]) => Bokeh.Plotting.show(plot, host)));
 remember();
 document.body.removeAttribute("aria-busy");

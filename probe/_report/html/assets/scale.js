@@ -37,6 +37,7 @@ function verdict() {
     const counts = harms.map(([harm, count]) => `${counted(count, "tensor")} ${count === 1 ? harm : harm.slice(0, -1)}`);
     return ["bad", `Not safe: ${counts.join(", and ")}, as marked in the table.`];
   }
+  if (data.isBeyondScaling) return ["bad", "Not safe at any scale: the trouble is in the forward pass."];
   if (data.bits.lowest === null) return ["", "Unknown: this run does not show a safe range."];
   return ["safe", "Safe: the table marks no tensor at this scale."];
 }
@@ -54,44 +55,40 @@ function showScale() {
     `Predicted in ${target.name}, of the non-zero gradient values: ${under} become zero, ${subnormal} are subnormal, ${over} overflow.`;
 }
 
-function drawSpectrum() {
-  const plot = byId("spectrum");
-  const [low, high] = hasLimits ? [target.subnormal - 14, target.overflow + 12] : [target.subnormal - 30, target.overflow + 30];
-  const bars = new Map();
-  for (const [exponent, count] of spectrum) {
-    const at = clamp(exponent + state.bits, low, high - 1);
-    bars.set(at, (bars.get(at) ?? 0) + count);
-  }
-  const [counts, tallest] = [[...bars.values()], Math.max(...bars.values())];
-  const from = (at) => (at === low ? "0" : power(at));
-  const to = (at) => (at === high - 1 ? "any size" : power(at + 1));
-  const trace = {
-    type: "bar",
-    x: [...bars.keys()].map((at) => at + 0.5),
-    // A single value, such as one that overflows, still gets a bar that can be seen.
-    y: counts.map((count) => Math.max(count / tallest, 0.01)),
-    width: 0.85,
-    marker: { color: BLUE },
-    hovertext: [...bars].map(([at, count]) => `${from(at)} to ${to(at)}: ${counted(count, "value")}`),
-    hoverinfo: "text",
-  };
+function addSpectrum() {
+  const [host, margin] = [byId("spectrum"), hasLimits ? 13 : 30];
+  const [low, high] = [target.subnormal - margin, target.overflow + margin];
+  const plot = makePlot(host, { x_range: [low, high], y_range: [0, 1.2], y_axis_type: null, min_border_left: 0, min_border_right: 0 });
   const zones = [
     ["zero", low, target.subnormal, VERMILLION],
     [hasLimits ? "subnormal" : "", target.subnormal, target.normal, ORANGE],
-    ["normal", target.normal, target.overflow, "#ffffff"],
+    ["normal", target.normal, target.overflow, "white"],
     ["overflow", target.overflow, high, VERMILLION],
   ];
-  const layout = {
-    ...baseLayout(plot),
-    margin: { l: 4, r: 4, t: 4, b: 24 },
-    hovermode: "x",
-    dragmode: false,
-    xaxis: { range: [low, high], fixedrange: true, showline: true, ticks: "outside", ticklen: 3, ...powerTicks(low + 2, high - 2, isNarrow() ? 8 : 16) },
-    yaxis: { range: [0, 1.2], fixedrange: true, visible: false },
-    shapes: zones.map(([, x0, x1, fillcolor]) => ({ type: "rect", x0, x1, y0: 0, y1: 1.2, fillcolor, opacity: 0.14, layer: "below", line: { width: 0 } })),
-    annotations: zones.filter(([text]) => text).map(([text, x0, x1]) => ({ text, x: (x0 + x1) / 2, y: 1.12, showarrow: false })),
-  };
-  return Plotly.react(plot, [trace], layout, PLOT_CONFIG);
+  addBoxes(plot, { fill_alpha: 0.14 })(zones.map(([, left, right, color]) => ({ left, right, bottom: 0, top: 1.2, color })));
+  for (const [text, left, right] of zones) {
+    addLabel(plot, { text, x: (left + right) / 2, y: 1.08, text_align: "center" });
+  }
+  view(["width"], () => setTicks(plot.xaxes, powerLabels(low + 2, high - 2, isNarrow() ? 8 : 16)));
+
+  const [setBars, bars] = [addBoxes(plot), new Map()];
+  view(["bits"], () => {
+    bars.clear();
+    for (const [exponent, count] of spectrum) {
+      const at = clamp(exponent + state.bits, low, high - 1);
+      bars.set(at, (bars.get(at) ?? 0) + count);
+    }
+    const tallest = Math.max(...bars.values());
+    // A single value, such as one that overflows, still gets a bar that can be seen.
+    setBars([...bars].map(([at, count]) => ({ left: at + 0.08, right: at + 0.92, bottom: 0, top: Math.max(count / tallest, 0.01), color: BLUE })));
+  });
+  host.addEventListener("pointerleave", hideTooltip);
+  host.addEventListener("pointermove", ({ clientX, clientY }) => {
+    const box = host.getBoundingClientRect();
+    const at = clamp(Math.floor(low + ((high - low) * (clientX - box.left)) / box.width), low, high - 1);
+    const span = at === low ? `under ${power(at + 1)}` : `from ${power(at)} ${at === high - 1 ? "up" : `to ${power(at + 1)}`}`;
+    showTooltip([span, counted(bars.get(at) ?? 0, "value")], clientX, clientY);
+  });
 }
 
 function buildSlider() {
@@ -114,5 +111,5 @@ byId("what-if").hidden = !gradients.length;
 if (gradients.length) {
   buildSlider();
   view(["bits"], showScale);
-  view(["bits", "width"], drawSpectrum);
+  addSpectrum();
 }

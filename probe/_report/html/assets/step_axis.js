@@ -1,96 +1,65 @@
 // What the plots over steps share: margins, zoom, the pointer and the keys.
 
-const [BLUE, ORANGE, VERMILLION, INK] = ["#0072b2", "#e69f00", "#d55e00", "#1a1a1a"];
-const BLUES = [[0, "#d6e6f4"], [0.5, "#549ecd"], [1, "#08306b"]];
-const PLOT_CONFIG = { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false, typesetMath: false };
-const [FEWEST_STEPS_SHOWN, CELL_PIXELS, LEAST_MARK_PIXELS] = [4, 3, 5];
+const [FEWEST_STEPS_SHOWN, CELL_PIXELS, LEAST_MARK_PIXELS, CLICK_PIXELS] = [4, 2, 5, 4];
+const RIGHT_PIXELS = 8;
 const stepPlots = [];
 
-const isNarrow = () => innerWidth <= 700;
-const margins = () => ({ l: isNarrow() ? 116 : 250, r: 8, t: 4, b: 24 });
-const plotWidth = (plot) => plot.clientWidth - margins().l - margins().r;
-const stepsPerPixel = (plot) => (state.range[1] - state.range[0]) / plotWidth(plot);
-const pixelOf = (plot, step) => margins().l + (step - state.range[0]) / stepsPerPixel(plot);
+// Measured once for each width, since asking the browser for them is slow.
+let [leftPixels, framePixels] = [0, 1];
+view(["width"], () => {
+  leftPixels = parseFloat(getComputedStyle(document.body).getPropertyValue("--labels"));
+  framePixels = byId("curves").clientWidth - leftPixels - RIGHT_PIXELS;
+});
+const stepsPerPixel = () => (state.range[1] - state.range[0]) / framePixels;
+const pixelOf = (step) => leftPixels + (step - state.range[0]) / stepsPerPixel();
 
-function baseLayout(plot) {
-  return {
-    width: plot.clientWidth,
-    height: plot.clientHeight,
-    font: { family: "system-ui, sans-serif", size: 11, color: INK },
-    showlegend: false,
-    hovermode: false,
-  };
-}
-
-function drawOverSteps(plot, traces, layout) {
-  const span = state.range[1] - state.range[0];
-  const xaxis = { range: [...state.range], tickformat: ",d", ticks: "outside", ticklen: 3, zeroline: false, showline: true };
-  Object.assign(xaxis, span < 20 ? { dtick: Math.ceil(span / 6) } : { nticks: isNarrow() ? 4 : 12 }, layout.xaxis);
+function makeStepPlot(host, options = {}) {
+  const plot = makePlot(host, { min_border_right: RIGHT_PIXELS, ...options });
   // On a touch screen, a drag scrolls the page.
-  const dragmode = matchMedia("(pointer: coarse)").matches ? false : "zoom";
-  const drawn = Plotly.react(plot, traces, { ...baseLayout(plot), margin: margins(), dragmode, ...layout, xaxis }, PLOT_CONFIG);
-  plot.removeAllListeners("plotly_relayout");
-  plot.on("plotly_relayout", () => update({ range: rangeWithin(...plot.layout.xaxis.range) }));
-  plot.removeAllListeners("plotly_doubleclick");
-  plot.on("plotly_doubleclick", () => update({ range: wholeRun }));
-  return drawn;
-}
-
-// Ticks at powers of two, for an axis of exponents.
-function powerTicks(low, high, most) {
-  const gap = [1, 2, 5, 10, 20, 50, 100, 500].find((n) => (high - low) / n <= most) ?? 1000;
-  const tickvals = [];
-  for (let at = Math.ceil(low / gap) * gap; at <= high; at += gap) tickvals.push(at);
-  return { tickvals, ticktext: tickvals.map((at) => `2<sup>${at}</sup>`) };
-}
-
-// `rows` have a value for each column, and 0 for none. They are put on an even grid of at most one
-// cell to CELL_PIXELS, which Plotly draws several times faster. A cell shows its highest column.
-function heatmapTrace(plot, rows, shade = (value) => value) {
-  const width = stride * Math.ceil((CELL_PIXELS * stepsPerPixel(plot)) / stride);
-  const left = wholeRun[0] + width * Math.floor((state.range[0] - wholeRun[0]) / width);
-  const spans = Array.from({ length: Math.ceil((state.range[1] - left) / width) }, (_, cell) => {
-    const from = left + cell * width;
-    return [columnAt(from + stride / 2), columnAt(from + width - stride / 2)];
+  if (!matchMedia("(pointer: coarse)").matches) plot.add_tools(new Bokeh.BoxZoomTool({ dimensions: "width" }));
+  const { x_range } = plot;
+  x_range.change.connect(() => {
+    if (x_range.start !== state.range[0] || x_range.end !== state.range[1]) update({ range: rangeWithin(x_range.start, x_range.end) });
   });
-  const z = rows.map((values) =>
-    spans.map(([first, last]) => {
-      let most = 0;
-      for (let column = first; column <= last; column++) most = Math.max(most, values[column]);
-      return most ? shade(most) : null;
-    }),
-  );
-  return { type: "heatmap", x0: left + width / 2, dx: width, z, colorscale: BLUES, showscale: false };
+  view(["range", "width"], () => {
+    setRange(x_range, state.range);
+    plot.min_border_left = leftPixels;
+    for (const axis of plot.xaxes) axis.ticker.setv({ min_interval: 1, desired_num_ticks: isNarrow() ? 3 : 10 });
+  });
+  for (const axis of plot.xaxes) axis.formatter = new Bokeh.NumeralTickFormatter({ format: "0,0" });
+  return plot;
 }
 
-// Filled boxes over the marked columns. Each is wide enough to be seen, however long the run.
-function marksTrace(plot, colour, rows) {
-  const [start, stop] = [columnAt(state.range[0]), columnAt(state.range[1]) + 1];
-  const [x, y] = [[], []];
-  for (const { isMarked, top, bottom } of rows) {
-    for (let column = start; column < stop; column++) {
-      if (!isMarked(column)) continue;
-      const first = column;
-      while (column + 1 < stop && isMarked(column + 1)) column++;
-      const [from, to] = [columnEdges[first], columnEdges[column + 1]];
-      const pad = Math.max(LEAST_MARK_PIXELS * stepsPerPixel(plot) - (to - from), 0) / 2;
-      x.push(from - pad, to + pad, to + pad, from - pad, from - pad, null);
-      y.push(top, top, bottom, bottom, top, null);
+// `rows` have a value for each column, and 0 for none. They are put on an even grid over the steps
+// in view. A cell that covers several columns shows the highest.
+function gridOf(rows, y, dh, shade = (value) => value) {
+  const width = stride * Math.ceil((CELL_PIXELS * stepsPerPixel()) / stride);
+  const x = wholeRun[0] + width * Math.floor((state.range[0] - wholeRun[0]) / width);
+  const cells = Math.ceil((state.range[1] - x) / width);
+  const image = new Float32NDArray(rows.length * cells, [rows.length, cells]);
+  for (let cell = 0; cell < cells; cell++) {
+    const [first, last] = [columnAt(x + cell * width + stride / 2), columnAt(x + (cell + 1) * width - stride / 2)];
+    for (let row = 0; row < rows.length; row++) {
+      let most = 0;
+      for (let column = first; column <= last; column++) most = Math.max(most, rows[row][column]);
+      image[row * cells + cell] = most ? shade(most) : NaN;
     }
   }
-  return { x, y, mode: "lines", fill: "toself", fillcolor: colour, line: { width: 0, simplify: false } };
+  return { image, x, y, dw: cells * width, dh };
 }
 
-function showKey(id, entries) {
-  const spans = entries.map(([label, colour]) => {
-    const swatch = element("i");
-    swatch.style.background = colour ?? `linear-gradient(to right, ${BLUES.map(([, blue]) => blue)})`;
-    swatch.className = colour ? "" : "ramp";
-    const span = element("span", label);
-    span.prepend(swatch);
-    return span;
-  });
-  byId(id).replaceChildren(...spans);
+// A box over each run of marked columns. It is wide enough to be seen, however long the run is.
+function marksOf(isMarked, box) {
+  const [marks, stop] = [[], columnAt(state.range[1]) + 1];
+  for (let column = columnAt(state.range[0]); column < stop; column++) {
+    if (!isMarked(column)) continue;
+    const from = columnEdges[column];
+    while (column + 1 < stop && isMarked(column + 1)) column++;
+    const to = columnEdges[column + 1];
+    const pad = Math.max(LEAST_MARK_PIXELS * stepsPerPixel() - (to - from), 0) / 2;
+    marks.push({ left: from - pad, right: to + pad, ...box });
+  }
+  return marks;
 }
 
 function rangeWithin(from, to) {
@@ -112,9 +81,9 @@ function zoomBy(factor) {
 }
 
 function placeRules(kind, step) {
-  for (const { plot, rules } of stepPlots) {
+  for (const { rules } of stepPlots) {
     rules[kind].hidden = !isInView(step);
-    rules[kind].style.left = `${pixelOf(plot, step)}px`;
+    rules[kind].style.left = `${pixelOf(step)}px`;
   }
 }
 
@@ -133,10 +102,10 @@ function shareStepAxis(plot, { steps, read, choose = () => ({}) }) {
   stepPlots.push({ plot, rules });
 
   function pointAt({ clientX, clientY }) {
-    const [box, { l, t, b }] = [plot.getBoundingClientRect(), margins()];
-    const step = state.range[0] + (clientX - box.left - l) * stepsPerPixel(plot);
+    const box = plot.getBoundingClientRect();
+    const step = state.range[0] + (clientX - box.left - leftPixels) * stepsPerPixel();
     if (!isInView(step)) return stopPointing();
-    const down = clamp((clientY - box.top - t) / (box.height - t - b), 0, 0.9999);
+    const down = clamp((clientY - box.top) / (box.height - AXIS_PIXELS), 0, 0.9999);
     const found = read(step, down);
     showTooltip(found.lines, clientX, clientY);
     placeRules("pointed", found.step);
@@ -147,13 +116,18 @@ function shareStepAxis(plot, { steps, read, choose = () => ({}) }) {
     const step = steps[clamp(at, 0, steps.length - 1)];
     update({ step, range: isInView(step) ? state.range : rangeAround(step) });
     const box = plot.getBoundingClientRect();
-    showTooltip(read(step, null).lines, box.left + pixelOf(plot, step), box.top);
+    showTooltip(read(step, null).lines, box.left + pixelOf(step), box.top);
   }
 
   plot.addEventListener("pointermove", pointAt);
   plot.addEventListener("pointerleave", (event) => event.pointerType === "touch" || stopPointing());
   plot.addEventListener("blur", stopPointing);
-  plot.addEventListener("click", (event) => update(pointAt(event) ?? {}));
+  let pressedAt = 0;
+  plot.addEventListener("pointerdown", (event) => (pressedAt = event.clientX), true);
+  plot.addEventListener("click", (event) => {
+    if (Math.abs(event.clientX - pressedAt) < CLICK_PIXELS) update(pointAt(event) ?? {});
+  });
+  plot.addEventListener("dblclick", () => update({ range: wholeRun }));
   plot.addEventListener("keydown", (event) => {
     const [at, leap] = [lastUpTo(steps, state.step ?? state.range[0]), event.shiftKey ? 10 : 1];
     const actions = {

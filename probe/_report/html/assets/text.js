@@ -1,4 +1,4 @@
-// Numbers and names as text. A user's text reaches the page only through textContent or plotText.
+// Numbers and names as text. A user's text reaches the page only through textContent.
 
 const byId = (id) => document.getElementById(id);
 const sum = (values) => values.reduce((a, b) => a + b, 0);
@@ -36,12 +36,4 @@ function scaleText(scale) {
   const bits = Math.log2(scale);
   if (!Number.isInteger(bits) || bits === 0) return exact(scale);
   return `${power(bits)} = ${bits > 0 && bits < 34 ? whole(scale) : rounded(scale, 6)}`;
-}
-
-// Plotly reads tags and entities in its labels.
-const plotText = (text) => text.replace(/[&<>$]/g, (c) => `&#${c.charCodeAt(0)};`);
-
-function shortened(text, length) {
-  const letters = [...text];
-  return letters.length <= length ? text : "…" + letters.slice(1 - length).join("");
 }
