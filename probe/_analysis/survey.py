@@ -11,7 +11,13 @@ from probe._analysis.failure import find_failure, sound_steps
 from probe._analysis.norms import GradientNorm
 from probe._analysis.pace import Paces
 from probe._analysis.reading import usable_scale
-from probe._analysis.thresholds import RECENT_STEPS, STARVED_GRADIENT, STARVED_TAP
+from probe._analysis.thresholds import (
+    LASTING_STEPS,
+    NEARLY_ALWAYS,
+    RECENT_STEPS,
+    STARVED_GRADIENT,
+    STARVED_TAP,
+)
 from probe._analysis.trend import Climb, find_climb
 from probe._core.formats import SOURCES, TARGETS, Format, dtype_code
 from probe._core.roles import Role, is_scaled, path_of, role_of
@@ -46,6 +52,8 @@ class Tensor:
     peak: float
     recent: np.ndarray
     """The unscaled largest magnitude at the last steps with finite gradients."""
+    zero_from: int | None
+    """The index from which it is zero to the end, if it had hardly ever been zero until then."""
     climb: Climb | None
 
     def is_nonfinite(self, index: int) -> bool:
@@ -120,6 +128,7 @@ class Survey:
                 int(history.size.max(initial=0)),
                 float(history.max_abs.max(initial=0)),
                 unscaled[-RECENT_STEPS:].copy(),
+                _zero_from(sound, peaks),
                 climb,
             )
         )
@@ -149,6 +158,14 @@ class Survey:
         if self.format.name == self.run.target:
             return history.underflow + history.subnormal
         return history.count_below(self.format.min_exponent)
+
+
+def _zero_from(steps: np.ndarray, peaks: np.ndarray) -> int | None:
+    if not len(peaks) or peaks[-LASTING_STEPS:].any():
+        return None
+    alive = np.flatnonzero(peaks)
+    had_lived = len(alive) >= LASTING_STEPS and len(alive) > NEARLY_ALWAYS * alive[-1]
+    return int(steps[alive[-1] + 1]) if had_lived else None
 
 
 def _format_at_risk(run: RunData) -> Format:

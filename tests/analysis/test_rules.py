@@ -231,6 +231,19 @@ def test_some_variables_with_zero_gradients(run_of):
     assert "low/kernel" in run.findings()[0].where
 
 
+@pytest.mark.parametrize(("zero_steps", "is_dead"), [(10, False), (20, True), (80, True)])
+def test_a_gradient_that_dies_is_dated(run_of, zero_steps, is_dead):
+    died = len(FALLING) - zero_steps
+    dying = {"grad/low/kernel": lambda step: sound(step) * (step < died)}
+    found = run_of({**dying, "grad/head/kernel": sound}).findings()
+    assert [(f.kind, f.step) for f in found] == [("dead-variables", died)] * is_dead
+
+
+def test_a_seldom_used_variable_is_not_dead(run_of):
+    seldom = {"grad/expert/kernel": lambda step: sound(step) * (step % 40 == 0)}
+    assert verdicts(run_of({**seldom, "grad/head/kernel": sound})) == []
+
+
 def test_variables_with_no_gradient(run_of):
     run = run_of({"grad/a": None, "grad/b": None, "grad/c": sound})
     assert verdicts(run) == [("warning", "no-gradient")]

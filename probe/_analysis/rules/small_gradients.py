@@ -175,7 +175,7 @@ def _some_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
     dead = [
         tensor
         for tensor in survey.of_role(Role.GRADIENT)
-        if len(tensor.recent) >= LASTING_STEPS and not tensor.recent.any()
+        if tensor.zero_from or (len(tensor.recent) >= LASTING_STEPS and not tensor.recent.any())
     ]
     if all(names.is_bias(t.name) for t in dead) or not is_alive.any():
         return None
@@ -186,9 +186,13 @@ def _some_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
     origin = backward_origin(survey, last, lambda tensor: tensor.zero[last])
     if origin and role_of(origin.tensor.name) is Role.ACTIVATION_GRADIENT:
         where = origin.cause._replace(then=str(where))
+    step = min((survey.step(t.zero_from) for t in dead if t.zero_from), default=None)
+    span = f"for the last {counted(min(len(t.recent) for t in dead), 'step')} or more"
+    if step is not None:
+        span = f"from step {step:,}"
     message = (
-        f"The gradient of {counted(len(dead), 'variable')} has been exactly zero for the last "
-        f"{counted(min(len(t.recent) for t in dead), 'step')} or more, while others have one."
+        f"The gradient of {counted(len(dead), 'variable')} has been exactly zero {span}, while "
+        "others have one."
     )
     fix = "look for dead ReLUs, a saturated activation or an input that is always zero"
     fix += ", or for underflow in float16." if survey.run.compute_dtype == "float16" else "."
@@ -199,6 +203,7 @@ def _some_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
         message,
         f"{fix} {EXPLAIN}",
         symptom=Symptom(Harm.SMALL_GRADIENTS),
+        step=step,
     )
 
 
