@@ -1,4 +1,4 @@
-"""A long run of 200 real gradients: memory, bytes on disk, and the time to read one tensor."""
+"""A long run of 200 real gradients: memory, bytes on disk, and the time to read and report it."""
 
 import os
 import tempfile
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import probe
 from bench.record import recording
+from bench.report_size import reports
 from bench.results import Row, exactly
 from probe._core.timing import estimate, timed
 
@@ -45,7 +46,9 @@ def long_run(steps: int) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             with probe.Probe(logdir=folder if has_logdir else None) as watcher:
                 calls = [tf.function(recording(watcher, step)) for step in gradients]
-                for call in calls * 2:
+                first, *others = gradients[0]
+                overflow = tf.function(recording(watcher, [tf.Variable(first / 0), *others]))
+                for call in [*calls, overflow, *calls]:
                     call()
                 marks = [(time.perf_counter(), _resident_megabytes())]
                 for step in range(steps):
@@ -60,6 +63,7 @@ def long_run(steps: int) -> Iterator[Row]:
             yield Row("long run", f"{case}: time / time of the first {tenth:,}", ratio)
             if has_logdir:
                 yield from _on_disk(Path(folder))
+                yield from reports(Path(folder))
 
 
 def _on_disk(folder: Path) -> Iterator[Row]:

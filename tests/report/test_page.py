@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import probe
-from bench.browser import CHROMIUM, launched
 from probe._cli.main import main
 from probe._core.text import printable
+from tests.report.browser import CHROMIUM, launched
 from tests.report.names import HOSTILE
 from tests.report.reader import (
     ROWS,
