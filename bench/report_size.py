@@ -26,7 +26,9 @@ def _opening(page: Path, chromium: str) -> Estimate:
 
     def seconds() -> float:
         # A new browser each time, so that nothing is cached.
-        with playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"]) as browser:
+        with playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-gpu"]
+        ) as browser:
             tab = browser.new_page()
             shown = "#detail-name:not(:empty)"
             return timed(lambda: (tab.goto(page.as_uri()), tab.wait_for_selector(shown)))()

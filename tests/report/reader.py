@@ -32,7 +32,8 @@ def wait_for_history(page, name):
 def ranges(page):
     """The steps that each plot over steps shows, without repeats."""
     found = page.evaluate("""Bokeh.documents.flatMap((own) => own.roots())
-        .filter(({ name }) => name != "spectrum").map(({ x_range }) => [x_range.start, x_range.end])""")
+        .filter(({ name }) => name != "spectrum")
+        .map(({ x_range }) => [x_range.start, x_range.end])""")
     assert len(found) >= 4
     return sorted(set(map(tuple, found)))
 
