@@ -43,7 +43,8 @@ def what_the_pages_assume():
         return loss
 
     loss, grads = gradients(x, y)
-    return {"np": np, "tf": tf, "probe": probe, "run": probe.load("runs/a"), **locals()}
+    run = probe.load("runs/a")
+    return {"keras": keras, "np": np, "tf": tf, "probe": probe, **locals()}
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)

@@ -17,14 +17,17 @@ def test_only_the_watched_copy_records_and_nothing_is_changed(mode, has_probe, m
     step = compiled(tape_step(model, optimizer, watcher), mode)
     step(*data())
     before, finished, close = weight_bytes(model), [], Session.close
-    monkeypatch.setattr(
-        Session, "close", lambda session: (close(session), finished.append(session))
-    )
+
+    def read_and_close(session):
+        finished.append(session.history(0)["act/hidden"])
+        close(session)
+
+    monkeypatch.setattr(Session, "close", read_and_close)
 
     result = probe.overhead(step, *data(), seconds=1e-3, activations=True)
     assert result.added.low <= result.added.value <= result.added.high
     assert "Two unwatched copies" in str(result)
-    assert finished[0].history(0)["act/hidden"].size.tolist() == [256] * (result.rounds + 3)
+    assert finished[0].size.tolist() == [256] * (result.rounds + 3)
     assert (weight_bytes(model), int(optimizer.iterations)) == (before, 1)
     step(*data())
     assert not watcher or watcher.history().steps.tolist() == [0, 1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures  # its pools cannot be imported once Python is exiting
 from typing import TypeVar
 
 import numpy as np
@@ -25,14 +25,16 @@ def tracks(
     run: RunData, doing: str, names: Sequence[str] | None = None
 ) -> Iterator[tuple[str, Track]]:
     chosen = run.names if names is None else names
-    read = map(run.track, chosen) if len(run.steps) < _LONG_RUN_STEPS else _read_ahead(run, chosen)
+    # An exit handler, which prints `probe run`'s summary, cannot use a pool.
+    can_read_ahead = _is_a_wait(run) and threading.main_thread().is_alive()
+    read = _read_ahead(run, chosen) if can_read_ahead else map(run.track, chosen)
     return zip(with_progress(chosen, doing, run), read, strict=True)
 
 
 def _read_ahead(run: RunData, names: Sequence[str]) -> Iterator[Track]:
     """Unpacking lets go of the GIL, so it goes on while the last tensor is looked at."""
-    with ThreadPoolExecutor(_READERS, "probe-read") as readers:
-        pending: collections.deque[Future[Track]] = collections.deque()
+    with futures.ThreadPoolExecutor(_READERS, "probe-read") as readers:
+        pending: collections.deque[futures.Future[Track]] = collections.deque()
         for name in names:
             pending.append(readers.submit(run.track, name))
             if len(pending) > _READERS:
@@ -43,12 +45,15 @@ def _read_ahead(run: RunData, names: Sequence[str]) -> Iterator[Track]:
 
 def with_progress(items: Sequence[T], doing: str, run: RunData) -> Iterator[T]:
     """Count the items off on stderr, once the work has turned out to be slow."""
-    is_waited_for = threading.current_thread() is threading.main_thread()
-    show = None if is_waited_for and len(run.steps) >= _LONG_RUN_STEPS else False
-    with Progress("probe", show) as progress:
+    with Progress("probe", None if _is_a_wait(run) else False) as progress:
         for done, item in enumerate(items):
             progress.stage(doing, f"(tensor {done + 1:,} of {len(items):,})")
             yield item
+
+
+def _is_a_wait(run: RunData) -> bool:
+    is_waited_for = threading.current_thread() is threading.main_thread()
+    return is_waited_for and len(run.steps) >= _LONG_RUN_STEPS
 
 
 def usable_scale(run: RunData) -> np.ndarray:

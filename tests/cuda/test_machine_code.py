@@ -66,7 +66,9 @@ def test_the_installed_kernel_loads_16_bytes_and_spills_nothing():
 
 
 def test_the_oldest_card_reads_the_kernels_argument_in_place():
-    usage = cuobjdump("-arch", "sm_60", "-fun", "probe_scan", "-res-usage", kernels_path())
+    # Newer cuobjdumps refuse "-arch sm_60", but still list it.
+    listing = cuobjdump("-fun", "probe_scan", "-res-usage", kernels_path())
+    usage = listing.split("arch = sm_60")[1].split("arch =")[0]
     assert re.search(r"STACK:0 \S+ LOCAL:0", usage), usage
 
 

@@ -20,8 +20,8 @@ def tensor_table(rows: list[Totals], target: str, width: int) -> str:
         return [title, *(c if row.dtype else "-" for c, row in zip(cells, rows, strict=True))]
 
     columns = {
-        "values": ["values", *(f"{row.values:,}" if row.dtype else "no gradient" for row in rows)],
-        "non-finite": column("inf/NaN at", [_first_nonfinite(row) for row in rows]),
+        "values": column("values", [f"{row.values:,}" for row in rows]),
+        "non-finite": ["inf/NaN at", *map(_first_nonfinite, rows)],
         **{
             field: column(field, [share(row.counts[field], row.counts["size"]) for row in rows])
             for field in SHARES
@@ -45,6 +45,8 @@ def tensor_table(rows: list[Totals], target: str, width: int) -> str:
 
 
 def _first_nonfinite(row: Totals) -> str:
+    if not row.dtype:
+        return "no gradient"  # here, since no terminal goes without this column
     if row.first_harm_step is not None:
         return f"step {row.first_harm_step:,}"
     return "routine" if row.nonfinite_steps else "-"

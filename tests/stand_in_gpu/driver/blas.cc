@@ -186,6 +186,15 @@ cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t turn_a,
                        ldb, beta, c, CUDA_R_32F, ldc);
 }
 
+cublasStatus_t cublasSgemv(cublasHandle_t handle, cublasOperation_t turn_a, int m, int n,
+                           const float* alpha, const float* a, int lda, const float* x, int x_step,
+                           const float* beta, float* y, int y_step) {
+  const Matrices vector{x, CUDA_R_32F, x_step, 0, 0}, result{y, CUDA_R_32F, y_step, 0, 0};
+  return Multiply({Matrices{a, CUDA_R_32F, 1, lda, 0}.Transposed(turn_a), vector, result, result, 1,
+                   turn_a ? n : m, 1, turn_a ? m : n, *alpha, *beta, /*tf32=*/false},
+                  handle->stream);
+}
+
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return Output(handle, new char); }
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t) { return kOk; }
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t it) { return Destroy(it); }
