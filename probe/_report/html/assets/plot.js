@@ -4,7 +4,7 @@ const [BLUE, ORANGE, VERMILLION, INK] = ["#0072b2", "#e69f00", "#d55e00", "#1a1a
 const BLUES = ["#d6e6f4", "#549ecd", "#08306b"];
 const AXIS_PIXELS = 28;
 const FONT = "system-ui, sans-serif";
-Bokeh.set_log_level("warn");
+Bokeh.logger.set_level("warn");
 const { Float32NDArray } = Bokeh.require("core/util/ndarray");
 const plotsToShow = [];
 
