@@ -89,7 +89,9 @@ def test_fit_keeps_the_step_itself(k, options, snapshots, replays, tmp_path):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_loop_of_ones_own_is_caught_and_not_changed(mode, snapshots, replays):
     def train(model, watcher, steps):
-        inner = tape_step(model, model.optimizer, watcher)
+        # XLA may round a recorded step's last bit differently, so there the baseline records too.
+        recorder = watcher or (probe.Probe(model, model.optimizer) if mode == "jit" else None)
+        inner = tape_step(model, model.optimizer, recorder)
         step = compiled(lambda batch, y: inner(batch["x"], y)[0], mode)
         step = watcher.watch(step) if watcher else step
         buffer, (x, y) = np.zeros((8, 4), "float32"), batches()

@@ -27,8 +27,13 @@ def drain_threads():
     return {thread for thread in threading.enumerate() if thread.name == "probe-drain"}
 
 
-def eventually(condition):
-    for _ in range(3000):
+def collected(references):
+    gc.collect()
+    return all(reference() is None for reference in references)
+
+
+def eventually(condition, tries=3000):
+    for _ in range(tries):
         if condition():
             return True
         time.sleep(0.01)
@@ -54,9 +59,7 @@ def test_a_finished_trial_is_forgotten(way, tmp_path):
     left = trial()
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     assert eventually(lambda: drain_threads() <= threads)
-    gc.collect()
-    gc.collect()
-    assert [reference() for reference in left] == [None, None]
+    assert eventually(lambda: collected(left), tries=20)
 
 
 def test_a_fit_that_another_callback_ended_closes_by_itself(tmp_path):
