@@ -51,7 +51,9 @@ def live(k, actions, folder, new_callback):
         "evaluate": lambda: model.evaluate(*data(), verbose=0),
         "batch": lambda: model.train_on_batch(*data(8)),
         "freeze": freeze,
-        "compile": lambda: model.compile(k.optimizers.SGD(0.01), "mse"),
+        # A power of two: unwatched, TensorFlow multiplies SGD's rate into the gradient of gamma
+        # in another order, which with any other rate can change the last bit.
+        "compile": lambda: model.compile(k.optimizers.SGD(2**-7), "mse"),
         "save": lambda: model.save_weights(folder / "model.weights.h5"),
     }
     for action in actions:
