@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,9 +103,9 @@ def test_ctrl_c_anywhere_in_history_loses_nothing(tmp_path):
     assert (run["grad/19"].size.tolist(), run.damage) == ([3] * 100, [])
 
 
-@pytest.mark.filterwarnings("ignore:probe. this Probe is closed")
 @pytest.mark.parametrize("seed", range(4))
 def test_a_signal_handler_may_close_at_any_moment(seed, tmp_path):
+    warnings.filterwarnings("ignore", "probe: this Probe is closed")  # a mark loses to the module's
     watcher, closed, steps = probe.Probe(logdir=tmp_path), [], 0
     watcher.record([tf.ones(3)])
     with alarms(lambda *_: (watcher.close(), closed.append(steps))) as alarm_in:

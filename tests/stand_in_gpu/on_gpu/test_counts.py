@@ -176,7 +176,7 @@ def test_the_demo_shows_the_loss_and_the_cure(gpu, tmp_path, capsys):
     unscaled, scaled = probe.runs(tmp_path)
     assert launches_of_probe(gpu) >= len(unscaled.steps) + len(scaled.steps) == 600
     without, cured = capsys.readouterr().out.split("With loss scaling")
-    assert "layer norm, op Square" in without
+    assert "layer demo/norm, op Square" in without
     assert "Verified by running the planned model" in " ".join(without.split())
     assert "Gradients are underflowing" in without
     assert "No numerical problem found" in cured
