@@ -17,6 +17,7 @@ from probe._overhead.upkeep import Upkeep
 
 _CEILINGS = {"graph": 1.0, "jit": 0.8}
 _KERAS, _CONTROL, _ALONE, _RECORDED = "Keras's", "Keras's again", "probe's", "probe's, recording"
+_NO_SCALER = "no scaler"  # the least that any scaler's step could take
 
 
 def _step(
@@ -47,11 +48,13 @@ def step_time(model: str, mode: str, seconds: float) -> Iterator[Row]:
     keras.mixed_precision.set_global_policy("float32")
     with tempfile.TemporaryDirectory() as logdir, contextlib.ExitStack() as stack:
         steps, watcher = {}, None
-        for name in (_KERAS, _CONTROL, _ALONE, _RECORDED):
+        for name in (_KERAS, _CONTROL, _NO_SCALER, _ALONE, _RECORDED):
             keras.utils.set_random_seed(0)
             workload = models.MODELS[model]()
             package = keras.optimizers if name in (_KERAS, _CONTROL) else probe
-            optimizer = package.LossScaleOptimizer(keras.optimizers.Adam(1e-7))
+            optimizer = keras.optimizers.Adam(1e-7)
+            if name != _NO_SCALER:
+                optimizer = package.LossScaleOptimizer(optimizer)
             if name == _RECORDED:
                 watcher = stack.enter_context(probe.Probe(workload[0], optimizer, logdir=logdir))
             steps[name] = _step(workload, optimizer, watcher, mode)
@@ -63,6 +66,7 @@ def step_time(model: str, mode: str, seconds: float) -> Iterator[Row]:
     section, base = f"{model}, {mode}", (times[_KERAS] + times[_CONTROL]) / 2
     yield Row(section, _KERAS, estimate(base * 1e3), "ms", f"{len(base):,} rounds")
     yield Row(section, _CONTROL, estimate(times[_CONTROL] / times[_KERAS]))
-    yield Row(section, _ALONE, estimate(times[_ALONE] / base))
+    for name in (_NO_SCALER, _ALONE):
+        yield Row(section, name, estimate(times[name] / base))
     ceiling = _CEILINGS[mode] if model == "mlp" else None
     yield Row(section, _RECORDED, estimate(times[_RECORDED] / base), at_most=ceiling)
