@@ -82,9 +82,9 @@ class Scaler:
             self._scale.assign(scale)
             self._memory.assign(memory)
 
-        # XLA makes a select of this cond, as of Keras's, and so spares the host a wait. It does so
-        # only if neither branch is empty, and neither has a side effect.
-        if is_xla := graphs.in_xla():
+        # XLA makes a select of a cond whose branches are not empty and have no side effect. That
+        # spares a GPU a wait, but copies the optimizer's state, so a CPU keeps the cond.
+        if as_select := graphs.in_xla() and device_kind(device) != "CPU":
             self._alarm.ring_if_stalled(memory)
 
         def if_applied() -> None:
@@ -94,7 +94,7 @@ class Scaler:
         def if_skipped() -> None:
             skip()
             self._counter.assign(0)
-            if not is_xla:
+            if not as_select:
                 self._alarm.ring_if_stalled(memory)
 
         cond_together(applies, if_applied, if_skipped)

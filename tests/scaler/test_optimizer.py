@@ -177,6 +177,17 @@ def test_a_float16_loss_and_variable_keep_the_scale_in_their_range(kind):
     assert scale_of(optimizer) == 2**15 and w.numpy()[0] == -(2.0**-10)
 
 
+def test_xla_on_a_cpu_updates_the_optimizers_state_in_place():
+    weight = keras.Variable(np.ones((37, 41), "float32"))
+    optimizer = probe.LossScaleOptimizer(keras.optimizers.Adam())
+    optimizer.build([weight])
+    step = tf.function(lambda gradient: optimizer.apply([gradient], [weight]), jit_compile=True)
+    program = step.experimental_get_compiler_ir(tf.ones((37, 41)))(stage="optimized_hlo")
+    results = [line for line in program.splitlines() if "= f32[37,41]" in line]
+    assert results
+    assert [line for line in results if " copy(" in line] == []
+
+
 def test_a_gradient_that_overflows_only_once_unscaled_is_skipped():
     optimizer, w = scaled_sgd("keras", initial_scale=2.0**-40), tf.Variable([1.0])
     optimizer.apply([tf.constant([1e30])], [w])
