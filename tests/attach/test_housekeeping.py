@@ -60,6 +60,8 @@ def test_a_finished_trial_is_forgotten(way, tmp_path):
     left = trial()
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     assert eventually(lambda: drain_threads() <= threads)
+    with tf.GradientTape():  # A Probe that another test left open holds the latest tape's frame.
+        pass
     assert eventually(lambda: collected(left), tries=20)
 
 
