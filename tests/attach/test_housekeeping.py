@@ -28,13 +28,8 @@ def drain_threads():
     return {thread for thread in threading.enumerate() if thread.name == "probe-drain"}
 
 
-def collected(references):
-    gc.collect()
-    return all(reference() is None for reference in references)
-
-
-def eventually(condition, tries=3000):
-    for _ in range(tries):
+def eventually(condition):
+    for _ in range(3000):
         if condition():
             return True
         time.sleep(0.01)
@@ -62,7 +57,9 @@ def test_a_finished_trial_is_forgotten(way, tmp_path):
     assert eventually(lambda: drain_threads() <= threads)
     with tf.GradientTape():  # A Probe that another test left open holds the latest tape's frame.
         pass
-    assert eventually(lambda: collected(left), tries=20)
+    gc.collect()
+    gc.collect()
+    assert [reference() for reference in left] == [None, None]
 
 
 def test_a_fit_that_another_callback_ended_closes_by_itself(tmp_path):
