@@ -15,7 +15,8 @@ find_package(Threads REQUIRED)
 
 # One copy of the kernels and the rings, which all the adapters share.
 include(cmake/cpu.cmake)
-add_library(probe_runtime SHARED csrc/ring/host_ring.cc csrc/ring/peaks.cc csrc/ring/site.cc)
+add_library(probe_runtime SHARED
+  csrc/ring/backlog.cc csrc/ring/host_ring.cc csrc/ring/peaks.cc csrc/ring/site.cc)
 target_link_libraries(probe_runtime PRIVATE probe_cpu)
 install(TARGETS probe_runtime DESTINATION probe/_lib)
 include(cmake/cuda.cmake)

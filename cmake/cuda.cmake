@@ -32,7 +32,8 @@ set_property(SOURCE "${csrc}/cuda/fatbin.cc" PROPERTY COMPILE_DEFINITIONS
 
 add_library(probe_cuda OBJECT
   "${csrc}/cuda/arrays.cc" "${csrc}/cuda/driver.cc" "${csrc}/cuda/fatbin.cc"
-  "${csrc}/cuda/module.cc" "${csrc}/cuda/plan.cc" "${csrc}/cuda/ring.cc" "${csrc}/cuda/scan.cc")
+  "${csrc}/cuda/module.cc" "${csrc}/cuda/pinned_rows.cc" "${csrc}/cuda/plan.cc"
+  "${csrc}/cuda/ring.cc" "${csrc}/cuda/scan.cc")
 target_include_directories(probe_cuda SYSTEM PRIVATE "${cuda_include}")
 target_link_libraries(probe_runtime PRIVATE probe_cuda ${CMAKE_DL_LIBS})
 target_compile_definitions(probe_runtime PUBLIC PROBE_WITH_CUDA)

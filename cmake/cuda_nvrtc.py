@@ -54,7 +54,8 @@ class Nvrtc:
         program = c_void_p()
         text, name = source.read_bytes(), source.name.encode()
         _call(self._nvrtc.nvrtcCreateProgram, byref(program), text, name, 0, None, None)
-        options = _strings("-std=c++17", f"-arch={target}", f"-I{root}")
+        # NVRTC takes a generic lambda for host code, unless told that there is none.
+        options = _strings("-std=c++17", "-default-device", f"-arch={target}", f"-I{root}")
         if self._nvrtc.nvrtcCompileProgram(program, len(options), options):
             raise SystemExit(self._fetch(program, "ProgramLog").decode(errors="replace"))
         result = self._fetch(program, product)

@@ -1,6 +1,6 @@
-"""A numerics probe for TensorFlow mixed-precision training.
+"""A numerics probe for low-precision training, in TensorFlow, JAX and Keras.
 
-Importing it loads neither TensorFlow nor CuPy; the names that need them load on first use.
+Importing it loads no framework; the names that need one load on first use.
 """
 
 import importlib
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from probe._overhead.measure import overhead
     from probe._scaler.keras_3 import LossScaleOptimizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "EXPONENTS",
     "Callback",
@@ -74,8 +74,12 @@ def __getattr__(name: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name not in ("tensorflow", "keras"):
             raise
-        message = f"probe.{name} needs TensorFlow: pip install tensorflow"
-        raise ModuleNotFoundError(message, name="tensorflow") from None
+        need = "Keras: pip install keras"
+        if name not in ("Callback", "LossScaleOptimizer"):
+            need = "TensorFlow, and works with no other framework yet: pip install tensorflow"
+        elif error.name == "tensorflow":
+            need = "a backend for Keras: pip install tensorflow, or set KERAS_BACKEND=jax"
+        raise ModuleNotFoundError(f"probe.{name} needs {need}", name=error.name) from None
     return getattr(module, name)
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -6,9 +7,31 @@ import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("PROBE_RAISE", "1")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("MPLBACKEND", "Agg")
 # A background job starts with Ctrl-C ignored, and would pass that on to the processes under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# A worker holds millions of objects, most of them in old graphs, and would walk them too often.
+gc.set_threshold(50_000, 10, 10)
+
+# They go first, so that neither worker is left alone with one at the end.
+LONGEST_FILES = (
+    "tests/attach/test_unaided.py",
+    "tests/stand_in_gpu/test_frameworks.py",
+    "tests/cuda/test_emulated.py",
+    "tests/explain/",
+    "tests/cli/test_run",
+    "tests/guarantees/test_keras.py",
+    "bench/",
+)
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put the files with the most tests first
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST_FILES))
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,7 @@ STEP_BENCHMARK = "--only record steps --models cnn --modes graph jit --seconds 1
 # In seconds. The training step, and TensorFlow's stages where they run, come on top of the total.
 TOTAL_LIMIT, BUILD_LIMIT, CHECK_LIMIT, STEP_LIMIT, TENSORFLOW_LIMIT = 290, 180, 80, 240, 240
 
-_STEP_FILE = "step.json"
+_STEP_FILE = BUILD / "step.json"
 _NEED_CUPY = ("bench.gpu.timing", "tests.cuda.through_cupy")
 _STATUS = "from probe._scan.device import cuda_status as s; ok, why = s(); print(why); exit(not ok)"
 _TENSORFLOW_GPU = "import tensorflow as tf; exit(not tf.config.list_physical_devices('GPU'))"
@@ -35,20 +35,21 @@ _TENSORFLOW_GPU = "import tensorflow as tf; exit(not tf.config.list_physical_dev
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
-    parser.add_argument("--out", type=Path, default=BUILD / "results", help="for JSON and logs")
+    parser.add_argument("--out", type=Path, default=BUILD / "results", help="for the results")
     parser.add_argument("--rehearse", action="store_true", help="succeed even with no GPU")
     options = parser.parse_args()
     out = options.out.resolve()
-    out.mkdir(parents=True, exist_ok=True)
-    timings, step_file = out / "timings.jsonl", out / _STEP_FILE
-    for path in (timings, step_file):
+    # A run that is killed leaves the log and the timings so far.
+    log, timings, results_file = out / "log.txt", out / "timings.jsonl", out / "results.json"
+    for path in (log, timings, _STEP_FILE):
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("")
+    results_file.unlink(missing_ok=True)
 
-    stages, status = _run_stages(Runner(ROOT, out, _environment()), timings, options.rehearse)
+    runner = Runner(ROOT, log, _environment())
+    stages, status = _run_stages(runner, timings, options.rehearse)
     rows = [json.loads(line) for line in timings.read_text().split("\n")[:-1]]
-    step = json.loads(step_file.read_text() or "null")
-    for path in (timings, step_file):
-        path.unlink()
+    step = json.loads(_STEP_FILE.read_text() or "null")
     results = {
         "status": status,
         "stages": [dataclasses.asdict(stage) for stage in stages],
@@ -56,8 +57,10 @@ def main() -> int:
         "step": step,
         "timings": rows,
     }
-    (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    print(f"\n{report.render(results)}\n\nJSON and logs: {out}")
+    results_file.write_text(json.dumps(results, indent=1) + "\n")
+    timings.unlink()
+    runner.note("summary", summary := report.render(results))
+    print(f"\n{summary}\n\nResults: {results_file} and {log}")
     passed = all(stage.outcome in ("passed", "skipped") for stage in stages)
     return 0 if passed and not any(row["errors"] for row in rows) else 1
 
@@ -78,7 +81,6 @@ def _run_stages(runner: Runner, timings: Path, rehearse: bool) -> tuple[list[Sta
     with_tensorflow = bool(importlib.util.find_spec("tensorflow")) and (
         runner.run("TensorFlow GPU", [[PYTHON, "-c", _TENSORFLOW_GPU]], 60).outcome == "passed"
     )
-    BUILD.mkdir(parents=True, exist_ok=True)
     builds = {
         "build": build.probe_commands(BUILD / "cmake", BUILD / "site", with_tensorflow),
         "build rivals": [build.rivals_command(NVCC, "sm_90" if rehearse else "native", CONTENDERS)],
@@ -88,7 +90,7 @@ def _run_stages(runner: Runner, timings: Path, rehearse: bool) -> tuple[list[Sta
         return stages, "not built"
 
     self_test = runner.run("self-test", [[PYTHON, "-c", _STATUS]], 30)
-    status = runner.last_line("self-test")
+    status = self_test.detail
     if self_test.outcome != "passed":
         stages.append(Stage("GPU stages", "skipped" if rehearse else "failed", 0, "no usable GPU"))
         rehearsals: dict[str, list[list[object]]] = {
@@ -101,7 +103,7 @@ def _run_stages(runner: Runner, timings: Path, rehearse: bool) -> tuple[list[Sta
     stages += [self_test, *_check(runner, min(CHECK_LIMIT, deadline - time.monotonic()))]
     timing = _module("bench.gpu.timing", CONTENDERS, timings)
     stages.append(runner.run("timing", [timing], deadline - time.monotonic()))
-    step = _module("bench.gpu.step", runner.logs / _STEP_FILE)
+    step = _module("bench.gpu.step", _STEP_FILE)
     stages.append(runner.run("training step", [step], STEP_LIMIT))
     return stages + _tensorflow(runner, with_tensorflow), status
 
@@ -110,18 +112,21 @@ def _check(runner: Runner, limit_s: float) -> list[Stage]:
     checks = {
         "CuPy": [_module("tests.cuda.through_cupy")],
         "JAX": [_module("tests.cuda.through_jax", "cuda")],
+        "ring": [_module("tests.cuda.ring_laps")],
     }
-    tools = ("memcheck", "racecheck")
+    watched = {
+        f"{tool}, {part}": (tool, module)
+        for tool in ("memcheck", "racecheck")
+        for part, module in {"scan": "through_cupy", "ring": "ring_laps"}.items()
+    }
     sanitizer = shutil.which("compute-sanitizer")
     if sanitizer is None:
-        skipped = [
-            Stage(tool, "skipped", 0, "compute-sanitizer is not installed") for tool in tools
-        ]
-        return _together(runner, checks, limit_s) + skipped
-    for tool in tools:
+        why = "compute-sanitizer is not installed"
+        return _together(runner, checks, limit_s) + [Stage(n, "skipped", 0, why) for n in watched]
+    for name, (tool, module) in watched.items():
         # CuPy makes calls that it expects to fail, and probe checks its own.
         options = ["--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no"]
-        checks[tool] = [[sanitizer, *options, *_module("tests.cuda.through_cupy", "--small")]]
+        checks[name] = [[sanitizer, *options, *_module(f"tests.cuda.{module}", "--small")]]
     return _together(runner, checks, limit_s)
 
 

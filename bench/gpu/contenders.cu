@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cub/device/device_histogram.cuh>
 
+#include "branchless_tally.cuh"
 #include "cuda/plan.h"
 #include "cuda/scan_block.cuh"
 #include "layouts.cuh"
@@ -15,11 +16,11 @@
 namespace probe::cuda {
 namespace {
 
-template <class Counters>
+template <class Counters, template <class> class TallyOf>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     ScanWith(const __grid_constant__ Batch batch) {
   __shared__ BlockState<Counters> state;
-  ScanBlock(batch, state);
+  ScanBlock<TallyOf>(batch, state);
 }
 
 // The limit: reads every whole vector of aligned tensors, the blocks moving through them together.
@@ -66,10 +67,10 @@ const char* LaunchBatches(Kernel kernel, const Input* inputs, int count, const i
   return nullptr;
 }
 
-template <class Counters>
+template <class Counters, template <class> class TallyOf = Tally>
 const char* ScanBatches(const Input* inputs, int count, const int64_t* limits, int64_t* records) {
   RETURN_IF_FAILED(cudaMemsetAsync(records, 0, sizeof(int64_t) * kRecordWidth * count));
-  return LaunchBatches(ScanWith<Counters>, inputs, count, limits, records);
+  return LaunchBatches(ScanWith<Counters, TallyOf>, inputs, count, limits, records);
 }
 
 template <class F>
@@ -102,6 +103,10 @@ extern "C" {
 
 const char* RunRead(const Input* inputs, int count, const int64_t* limits, int64_t* records) {
   return LaunchBatches(Read, inputs, count, limits, records);
+}
+
+const char* RunBranchless(const Input* inputs, int count, const int64_t* limits, int64_t* records) {
+  return ScanBatches<LaneCounters, BranchlessTally>(inputs, count, limits, records);
 }
 
 const char* RunBlockCounters(const Input* inputs, int count, const int64_t* limits,

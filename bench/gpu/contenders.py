@@ -12,6 +12,7 @@ import numpy as np
 from bench.gpu.array_statistics import fill_record
 from probe._core import formats, record
 from probe._core.native import load_module
+from probe._recording.ring import capacity_for
 
 LIMITS = formats.limits("float16")
 
@@ -26,6 +27,8 @@ class Contender:
     agrees: Callable[[np.ndarray, np.ndarray], bool] | None = None
     """Compares its records with probe's."""
     rounds: int = 15
+    fetch: Callable[[int], np.ndarray] | None = None
+    """For one that puts its records elsewhere: gives so many, of its latest call."""
 
 
 class _Input(ctypes.Structure):
@@ -59,6 +62,25 @@ class Library:
         return self._library.CountLaunches(inputs, len(inputs))
 
 
+def ring_contender(xp: Any) -> Contender:
+    """The path that training takes: a step's end, whose last block writes to the host."""
+    core, cuda = load_module("_core"), load_module("_cuda")
+    ring, one = core.Ring(on_gpu=True), xp.ones(1, np.float32)
+    ring.open(LIMITS, 1, capacity_for(1))
+
+    def prepare(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
+        site = core.Site(ring, first_tag=0, tensors=len(tensors), run=0, ends_step=True)
+        operands = _triples(tensors, dtype) + _triples([one, one], one.dtype)
+        return lambda: cuda.record(site.id, operands, 0)
+
+    def fetch(count: int) -> np.ndarray:
+        if complaint := ring.take_complaint():
+            raise RuntimeError(complaint)
+        return ring.take()[0].reshape(-1, record.WIDTH)[-count - 1 : -1]
+
+    return Contender("ring", prepare, record.agree, fetch=fetch)
+
+
 def all_contenders(xp: Any, library: Library) -> list[Contender]:
     """probe comes first."""
 
@@ -79,7 +101,9 @@ def all_contenders(xp: Any, library: Library) -> list[Contender]:
 
     return [
         Contender("probe", shipped),
+        ring_contender(xp),
         Contender("read", library.preparer("RunRead")),
+        Contender("branchless", library.preparer("RunBranchless"), record.agree),
         Contender("per-block", library.preparer("RunBlockCounters"), record.agree),
         Contender("per-warp", library.preparer("RunWarpCounters"), record.agree),
         Contender("cub", library.preparer("RunCub"), _same_bins),

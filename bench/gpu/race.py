@@ -25,7 +25,8 @@ def race(
             prepared = [contender.prepare(c, workload.dtype, records) for c in workload.copies]
             records.fill(-1)  # so that what is left unwritten shows
             prepared[0]()  # also the warm-up
-            found = xp.asnumpy(records)
+            found = xp.asnumpy(records)  # which waits for the GPU
+            found = contender.fetch(len(found)) if contender.fetch else found
         except Exception as error:  # one rival's failure must not cost the other timings
             if answers is None:
                 raise

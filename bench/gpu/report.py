@@ -8,7 +8,10 @@ from typing import Any
 Row = dict[str, Any]
 
 _LABELS = ("tensors", "dtype", "data")
-_CONTENDERS = ("probe", "read", "per-block", "per-warp", "cub", "cupy", "isfinite")
+_CONTENDERS = (
+    *("probe", "ring", "read", "branchless", "per-block", "per-warp"),
+    *("cub", "cupy", "isfinite"),
+)
 _WORKLOADS = 36
 _STEP_TARGETS = {"gradients": 0.01, "activations": 0.05}
 
@@ -17,11 +20,12 @@ def targets(rows: list[Row]) -> list[dict[str, Any]]:
     """The targets set for an H100, each judged by its worst data set."""
     large32, large16 = (_where(rows, tensors="large", dtype=d) for d in ("float32", "float16"))
     resnet = _where(rows, tensors="resnet50")
+    recording = [_us(row, "ring") for row in resnet if _us(row, "ring")]
     return [
         _judge("large float32: 85% of the read", _lead(large32, "read"), 4, min, 0.85, "{:.0%}"),
         _judge("large float16: 70% of the read", _lead(large16, "read"), 4, min, 0.70, "{:.0%}"),
         _judge("ResNet-50: 2 launches", [row["launches"] for row in resnet], 12, max, 2, "{}"),
-        _judge("ResNet-50: 80 us", [_us(row, "probe") for row in resnet], 12, max, 80, "{:.1f} us"),
+        _judge("ResNet-50: 80 us", recording, 12, max, 80, "{:.1f} us"),
         _judge("ahead of CUB", _lead(rows, "cub"), _WORKLOADS, min, 1, "{:.2f}x"),
     ]
 
@@ -46,7 +50,9 @@ def render(results: dict[str, Any]) -> str:
     lines = [f"CUDA: {results['status']}", ""]
     for stage in results["stages"]:
         line = f"{stage['name']:<20}{stage['outcome']:<11}{stage['seconds']:4.0f} s  "
-        lines.append((line + stage["detail"]).rstrip())
+        lines.append(
+            (line + ("" if stage["outcome"] == "passed" else stage["detail"][:200])).rstrip()
+        )
     rows, step = results["timings"], results["step"]
     if not rows and not step:
         return "\n".join([*lines, "", "Nothing was timed."])

@@ -1,10 +1,11 @@
-"""Running the command's stages, each in a process of its own, with a log and a time limit."""
+"""Running the command's stages, each in a process of its own, with a time limit."""
 
 from __future__ import annotations
 
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,26 +18,27 @@ class Stage:
     """passed, failed, timed out or skipped."""
     seconds: float = 0.0
     detail: str = ""
+    """The last line of its output, or why it was skipped."""
 
 
 @dataclass(frozen=True)
 class Runner:
     root: Path
-    logs: Path
+    log: Path
+    """Gains each stage's output once that stage has ended."""
     environment: dict[str, str]
 
     def run(self, name: str, commands: list[list[object]], limit_s: float) -> Stage:
         """Runs the commands in turn, up to the first that fails."""
         started, outcome = time.monotonic(), "passed"
-        path = self.log_of(name)
-        with path.open("w") as log:
+        with tempfile.TemporaryFile("w+", errors="replace") as output:
             for command in commands:
                 try:
                     process = subprocess.Popen(
                         [str(part) for part in command],
                         cwd=self.root,
                         env=self.environment,
-                        stdout=log,
+                        stdout=output,
                         stderr=subprocess.STDOUT,
                         start_new_session=True,
                     )
@@ -45,15 +47,15 @@ class Runner:
                 outcome = _wait(process, started + limit_s - time.monotonic())
                 if outcome != "passed":
                     break
-        detail = "" if outcome == "passed" else f"{self.last_line(name)[:200]} (see {path})"
+            output.seek(0)
+            text = output.read().strip()
+        self.note(f"{name}: {outcome}", text)
         print(f"{name}: {outcome}", flush=True)
-        return Stage(name, outcome, time.monotonic() - started, detail)
+        return Stage(name, outcome, time.monotonic() - started, text.rpartition("\n")[2])
 
-    def log_of(self, name: str) -> Path:
-        return self.logs / f"{name.replace(' ', '-')}.log"
-
-    def last_line(self, name: str) -> str:
-        return self.log_of(name).read_text(errors="replace").strip().rpartition("\n")[2]
+    def note(self, heading: str, text: str) -> None:
+        with self.log.open("ab", buffering=0) as log:  # one write, as stages run side by side
+            log.write(f"==== {heading}\n{text}\n\n".encode())
 
 
 def _wait(process: subprocess.Popen, limit_s: float) -> str:

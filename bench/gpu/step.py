@@ -16,7 +16,6 @@ import numpy as np
 
 import probe
 from bench.gpu import transformer
-from bench.gpu.jax_watcher import JaxWatcher
 from probe._core.timing import estimate, interleave, timed
 
 _STEPS_PER_TURN = 4  # launched together, so that the host runs ahead as it does in training
@@ -34,25 +33,23 @@ class Training:
             "gradients": gradients,
             "activations": gradients + 2 * _TAPS_PER_BLOCK * size.blocks,
         }
-        self._watchers = {
-            name: JaxWatcher(logdir / name, n + 1) for name, n in self.tensors.items()
-        }
+        self._watchers = {name: probe.Probe(logdir=logdir / name) for name in self.tensors}
         plain, tapping = self._watchers.values()
         steps = {
             "unwatched": transformer.make_step(size),
             "gradients": transformer.make_step(size, record=plain.record),
             "activations": transformer.make_step(size, tapping.tap, tapping.record),
         }
-        lowered = [step.lower(self.state, self.tokens) for step in steps.values()]
+        first, *others = (step.lower(self.state, self.tokens) for step in steps.values())
+        # The others then find its products in XLA's tuning cache, and use the same kernels.
+        compiled = [first.compile()]
         with ThreadPoolExecutor() as pool:
-            compiled = pool.map(lambda step: step.compile(), lowered)
+            compiled += pool.map(lambda step: step.compile(), others)
         self._steps: dict[str, Callable] = dict(zip(steps, compiled, strict=True))
         self.steps_run = dict.fromkeys(steps, 0)
 
     def train(self, variant: str, steps: int) -> None:
         for _ in range(steps):
-            if watcher := self._watchers.get(variant):
-                watcher.pipeline.before_launch()
             self.state = self._steps[variant](self.state, self.tokens)
         jax.block_until_ready(self.state)
         self.steps_run[variant] += steps
@@ -60,7 +57,7 @@ class Training:
     def finish(self) -> dict[str, probe.Run]:
         """Raises unless each log has every tensor at every step, and the model stayed finite."""
         for watcher in self._watchers.values():
-            watcher.pipeline.close()
+            watcher.close()
         runs = {variant: probe.load(self.logdir / variant) for variant in self._watchers}
         for variant, run in runs.items():
             found = sum(int((run[name].size > 0).sum()) for name in run.names)

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import probe
-from bench.gpu import report
+from bench.gpu import __main__ as command
+from bench.gpu import build, report
 from bench.gpu.__main__ import ROOT
 from bench.gpu.array_statistics import fill_record
 from bench.gpu.build import rivals_command
@@ -29,7 +30,7 @@ def made_up_rows():
     times = {"probe": 50, "read": 45, "per-block": 60, "per-warp": 55, "cub": 150, "cupy": 9000}
     return [
         {"tensors": tensors, "dtype": dtype, "data": kind, "launches": 1, "bytes": 10**8}
-        | {"median_us": times | {"isfinite": 700}, "errors": {}}
+        | {"median_us": times | {"isfinite": 700, "branchless": 65, "ring": 70}, "errors": {}}
         for tensors, dtype, kind in itertools.product(SIZES, DTYPES, KINDS)
     ]
 
@@ -54,7 +55,9 @@ def test_a_target_is_judged_by_its_worst_data_set():
     rows[1]["median_us"]["read"] = 42  # large float32
     rows[5]["median_us"]["read"] = 42  # large float16
     assert verdicts(rows) == ["missed", "met", "met", "met", "met"]
-    rows[13]["median_us"]["probe"], rows[14]["launches"] = 151, 3  # ResNet-50
+    rows[12]["median_us"]["ring"] = 81  # ResNet-50
+    assert verdicts(rows) == ["missed", "met", "met", "missed", "met"]
+    rows[13]["median_us"]["probe"], rows[14]["launches"] = 151, 3
     assert verdicts(rows) == ["missed", "met", "missed", "missed", "missed"]
 
 
@@ -66,6 +69,9 @@ def test_what_was_not_measured_is_never_met():
         *["not measured"] * 2,
         "incomplete",
     ]
+    rows = made_up_rows()
+    del rows[12]["median_us"]["ring"]
+    assert verdicts(rows)[3] == "incomplete"
     assert rendered([])[-1] == "Nothing was timed."
 
 
@@ -75,7 +81,9 @@ def test_the_table_shows_times_failures_and_verdicts():
     rows[0]["errors"]["cub"] = "out of memory"
     lines = rendered(rows)
     assert "CuPy failed 3 s see the log" in lines
-    assert "large float32 normal 2000 90% 50.0 45.0 60.0 55.0 failed 9000.0 700.0" in lines
+    assert (
+        "large float32 normal 2000 90% 50.0 70.0 45.0 65.0 60.0 55.0 failed 9000.0 700.0" in lines
+    )
     assert "cub: out of memory" in lines
     assert "ahead of CUB incomplete worst: 3.00x" in lines
 
@@ -150,7 +158,7 @@ def test_the_array_baseline_computes_the_same_statistics(dtype, kind):
 
 
 def test_a_stage_reports_how_it_ended(tmp_path):
-    runner = Runner(ROOT, tmp_path, {})
+    runner = Runner(ROOT, tmp_path / "log", {})
     good, bad = [sys.executable, "-c", "print(1)"], [sys.executable, "-c", "exit('the cause')"]
     assert runner.run("good", [good, good], 600).outcome == "passed"
     failed = runner.run("bad one", [bad, good], 600)
@@ -159,6 +167,31 @@ def test_a_stage_reports_how_it_ended(tmp_path):
     assert runner.run("absent", [[tmp_path / "tool"]], 600).detail.endswith("is not installed")
     endless = [sys.executable, "-c", "import signal; signal.pause()"]
     assert runner.run("endless", [endless], 0).outcome == "timed out"
+    assert runner.log.read_text().startswith(
+        "==== good: passed\n1\n1\n\n==== bad one: failed\nthe c"
+    )
+
+
+def test_a_run_on_a_card_checks_the_ring_under_the_sanitizer_and_leaves_two_files(
+    tmp_path, monkeypatch
+):
+    commands = []
+
+    def run_echo(runner, name, listed, limit_s, run=Runner.run):
+        commands.extend(" ".join(map(str, parts)) for parts in listed)
+        return run(runner, name, [["echo", f"output of {name}"]], limit_s)
+
+    monkeypatch.setattr(Runner, "run", run_echo)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(build, "probe_commands", lambda *_: [])
+    monkeypatch.setattr(command, "_STEP_FILE", tmp_path / "step.json")
+    monkeypatch.setattr(sys, "argv", ["bench.gpu", "--out", str(tmp_path / "out")])
+    assert command.main() == 0
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["log.txt", "results.json"]
+    assert "output of racecheck, ring" in (tmp_path / "out/log.txt").read_text()
+    assert f"{sys.executable} -m tests.cuda.ring_laps" in commands
+    for tool in ("memcheck", "racecheck"):
+        assert any(tool in line and "ring_laps --small" in line for line in commands)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")

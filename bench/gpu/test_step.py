@@ -20,12 +20,12 @@ def test_the_logs_hold_the_steps_own_counts(tmp_path):
     training = Training(size, tmp_path)
     activations = {}
 
-    def keep(name, x, turn):
+    def keep(x, name):
         activations[name] = x
-        return x, turn
+        return x
 
     def forward(weights):
-        return transformer.loss_of(size, keep, training.tokens, weights, 0.0)[0], activations
+        return transformer.loss_of(size, keep, training.tokens, weights), activations
 
     loss, activations = jax.device_get(jax.jit(forward)(training.state.weights))
     training.train("activations", 1)

@@ -12,8 +12,7 @@ import numpy as np
 
 Array = jax.Array
 Weights = dict[str, Array]
-Tap = Callable[[str, Array, Array], tuple[Array, Array]]
-"""Takes a name, a tensor and a turn, and gives the tensor and the next turn: see jax_watcher.py."""
+Tap = Callable[[Array, str], Array]
 
 LOSS_SCALE = 1024.0
 MOMENTUM, _VARIANCE_DECAY, _RATE, _EPSILON = 0.875, 0.95, 1e-4, 1e-8
@@ -36,7 +35,6 @@ class State(NamedTuple):
     weights: Weights
     momentum: Weights
     variance: Weights
-    turn: Array
 
 
 def weight_shapes(size: Size) -> dict[str, tuple[int, ...]]:
@@ -59,7 +57,7 @@ def initial_state(size: Size) -> State:
         noise = 0.02 * rng.standard_normal(shape, np.float32)
         weights[name] = noise + name.endswith("gain")
     momentum, variance = (jax.tree.map(np.zeros_like, weights) for _ in range(2))
-    return jax.device_put(State(weights, momentum, variance, np.float32(0)))
+    return jax.device_put(State(weights, momentum, variance))
 
 
 def random_tokens(size: Size) -> Array:
@@ -67,13 +65,11 @@ def random_tokens(size: Size) -> Array:
     return jnp.asarray(np.random.default_rng(1).integers(size.vocabulary, size=shape), jnp.int32)
 
 
-def untapped(name: str, x: Array, turn: Array) -> tuple[Array, Array]:
-    return x, turn
+def untapped(x: Array, name: str) -> Array:
+    return x
 
 
-def loss_of(
-    size: Size, tap: Tap, tokens: Array, weights: Weights, turn: Array
-) -> tuple[Array, Array]:
+def loss_of(size: Size, tap: Tap, tokens: Array, weights: Weights) -> Array:
     half = {name: weight.astype(jnp.float16) for name, weight in weights.items()}
 
     def dense(name: str, x: Array) -> Array:
@@ -87,14 +83,12 @@ def loss_of(
     for block in range(size.blocks):
         qkv = dense(f"{block}/qkv", norm(f"{block}/norm1", x))
         attended = _attention(*jnp.split(qkv.reshape(*x.shape[:2], 3 * size.heads, -1), 3, axis=2))
-        attended, turn = tap(f"{block}/attention", attended.reshape(x.shape), turn)
-        x += dense(f"{block}/out", attended)
+        x += dense(f"{block}/out", tap(attended.reshape(x.shape), f"{block}/attention"))
         hidden = jax.nn.gelu(dense(f"{block}/up", norm(f"{block}/norm2", x)))
-        hidden, turn = tap(f"{block}/hidden", hidden, turn)
-        x, turn = tap(f"{block}/output", x + dense(f"{block}/down", hidden), turn)
+        x = tap(x + dense(f"{block}/down", tap(hidden, f"{block}/hidden")), f"{block}/output")
     logits = (norm("last", x) @ half["tokens"].T).astype(jnp.float32)
     right = jnp.take_along_axis(logits, tokens[:, 1:, None], axis=-1)[..., 0]
-    return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - right), turn
+    return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - right)
 
 
 def _attention(query: Array, key: Array, value: Array) -> Array:
@@ -105,18 +99,17 @@ def _attention(query: Array, key: Array, value: Array) -> Array:
 
 
 def make_step(
-    size: Size, tap: Tap = untapped, record: Callable[..., Array] | None = None
+    size: Size, tap: Tap = untapped, record: Callable[..., None] | None = None
 ) -> Callable[[State, Array], State]:
-    """`record` takes the turn, the scaled gradients, the loss and its scale."""
+    """`tap` and `record` are a Probe's."""
 
     def step(state: State, tokens: Array) -> State:
         scale = jnp.float32(LOSS_SCALE)
-        forward = functools.partial(loss_of, size, tap, tokens)
-        (loss, turn), backward = jax.vjp(forward, state.weights, state.turn)
-        gradients, turn = backward((scale, turn))
+        loss, backward = jax.vjp(functools.partial(loss_of, size, tap, tokens), state.weights)
+        (gradients,) = backward(scale)
         if record:
-            turn = record(turn, gradients, loss, scale)
-        updated = State({}, {}, {}, turn)
+            record(gradients, loss=loss, loss_scale=scale)
+        updated = State({}, {}, {})
         for name, scaled in gradients.items():
             gradient = scaled / scale
             momentum = MOMENTUM * state.momentum[name] + (1 - MOMENTUM) * gradient

@@ -6,17 +6,30 @@
 
 namespace probe::cuda {
 
-// Whether this is the last block to get here. If so, it sees what all the others wrote.
+// The host may open or close the ring, or renumber its steps, in the middle of a launch. So every
+// block reports, even to a closed ring, and says what it found. One word holds the three counts.
+enum Vote : int { kFinished, kFoundOpen, kScanned };
+constexpr int kVoteBits = 16;
+static_assert(kPeakSlots < 1 << kVoteBits, "no launch has more blocks than that");
+
+__device__ __forceinline__ unsigned Votes(unsigned long long votes, Vote vote) {
+  return votes >> (vote * kVoteBits) & ((1 << kVoteBits) - 1);
+}
+
+// The votes of the blocks so far, this one included. The last sees what all the others wrote.
 template <class Counters>
-__device__ __forceinline__ bool FinishesLast(RingState& ring, BlockState<Counters>& state) {
+__device__ __forceinline__ unsigned long long CastVote(RingState& ring,
+                                                       BlockState<Counters>& state) {
   __threadfence();
   __syncthreads();  // all of the block's sums are out
   if (threadIdx.x == 0) {
-    state.is_last = atomicAdd(&ring.finished_blocks, 1u) == gridDim.x - 1;
+    const unsigned long long own = 1 | uint64_t{state.is_ring_open} << (kFoundOpen * kVoteBits) |
+                                   uint64_t{state.scans} << (kScanned * kVoteBits);
+    state.votes = atomicAdd(&ring.finished_blocks, own) + own;
     __threadfence();
   }
   __syncthreads();  // the answer is known
-  return state.is_last;
+  return state.votes;
 }
 
 // A warp for each record. Leaves the scratch records at zero for the next launch.
@@ -71,17 +84,26 @@ __device__ __forceinline__ void EndStep(const Batch& batch, int count,
 template <class Counters>
 __device__ __forceinline__ void AppendBlock(const Batch& batch, BlockState<Counters>& state) {
   const Append& append = batch.append;
-  if (!state.is_ring_open || !(state.scans || append.ends_step)) return;
+  if (!append.ring) return;
   RingState& ring = *append.ring;
-  if (!FinishesLast(ring, state)) return;
+  const unsigned long long votes = CastVote(ring, state);
+  if (Votes(votes, kFinished) != gridDim.x) return;
+  if (threadIdx.x == 0) ring.finished_blocks = 0;
 
-  const int count = state.scans ? batch.tensor_count : 0;
+  const bool is_whole = Votes(votes, kScanned) == gridDim.x;
+  if (!is_whole && Votes(votes, kScanned)) {
+    // This block may have found the ring closed, and have an old pointer in its cache.
+    auto* scratch = reinterpret_cast<int64_t*>(__ldcg(reinterpret_cast<int64_t*>(&ring.scratch)));
+    for (int i = threadIdx.x; i < batch.tensor_count * kRecordWidth; i += kThreads) scratch[i] = 0;
+  }
+  if (Votes(votes, kFoundOpen) != gridDim.x || !(is_whole || append.ends_step)) return;
+
+  const int count = is_whole ? batch.tensor_count : 0;
   MoveRecords(append, count);
   if (append.ends_step) EndStep(batch, count, state);
   __threadfence_system();
   __syncthreads();  // the rows are on the host
   if (threadIdx.x == 0) {
-    ring.finished_blocks = 0;
     ring.written += count + append.ends_step;
     *ring.published = ring.written;
   }

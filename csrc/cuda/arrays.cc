@@ -131,6 +131,7 @@ void ScanWithGaps(CUcontext context, const Array& array, const Limits& limits, i
 void ScanInContext(CUcontext context, const std::vector<Array>& arrays,
                    const std::vector<size_t>& indices, const Limits& limits, int64_t* records) {
   const ContextScope scope(context);
+  const RelaxedCaptureScope relaxed;  // another thread may be capturing a graph
   std::set<std::optional<void*>> producers;
   for (size_t index : indices) producers.insert(arrays[index].stream);
   for (const auto& stream : producers) {

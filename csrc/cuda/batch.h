@@ -37,7 +37,7 @@ struct RingState {
   int64_t *tags, *rows;
   int64_t capacity;  // a power of two
   int64_t written;
-  uint32_t finished_blocks;
+  unsigned long long finished_blocks;  // see Vote in append_block.cuh
 };
 
 // As ring::Call says, for one batch. With no `ring`, the records go to its `records`, if any.

@@ -11,9 +11,8 @@ enum Row : int {
   kTinyRow = 0,  // non-zero, and below float32's normal range
   kInfRow = 255,
   kNanRow,
-  kNonzeroRow,
   kOverflowRow,
-  kUnderflowRow,
+  kSurvivorRow,  // finite values that do not round to zero
   kSubnormalRow,
   kRows
 };

@@ -7,7 +7,7 @@
 
 namespace probe::cuda {
 
-// It belongs to the GPU of its first call.
+// It belongs to the GPU that it is started on, or else to that of its first call.
 std::shared_ptr<ring::Ring> NewRing();
 
 }  // namespace probe::cuda

@@ -27,9 +27,19 @@ struct BlockState {
   int64_t* records;  // null if only the peak is wanted
   bool scans, is_ring_open;
   // For append_block.cuh.
-  bool is_last;
+  unsigned long long votes;
   double loss;
 };
+
+// threadIdx.x, read anew. Otherwise the addresses that come from it are worked out before the hot
+// loop, and spill.
+__device__ __forceinline__ uint32_t FreshThreadIndex() {
+  uint32_t index = threadIdx.x;
+#ifdef __CUDACC__
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+#endif
+  return index;
+}
 
 // The hot loop, a tile at a time: all of a thread's loads, then its counting. Other warps cover
 // the wait. Loading a tile ahead does not help, as ptxas puts both tiles on one scoreboard.
@@ -37,34 +47,31 @@ template <class F, class Visit>
 __device__ __forceinline__ void VisitVectors(const uint4* vectors, uint32_t count, Visit visit) {
   // float64's wider tally leaves registers for only half the loads.
   constexpr int kLoads = F::kDType == DType::kFloat64 ? kLoadsPerThread / 2 : kLoadsPerThread;
+  constexpr int kWords = kVectorBytes / sizeof(typename Magnitudes<F>::Word);
   constexpr int kStride = kLoads * kThreads;
   const uint4* own = vectors + threadIdx.x;
 #pragma unroll 1
   for (int left = count - threadIdx.x; left > 0; left -= kStride, own += kStride) {
-    uint4 loaded[kLoads];
+    typename Magnitudes<F>::Word words[kLoads * kWords];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      loaded[i] = i * kThreads < left ? __ldg(own + i * kThreads) : uint4{0, 0, 0, 0};
-    }
-#pragma unroll
-    for (const uint4& vector : loaded) {
+      const uint4 vector = i * kThreads < left ? __ldg(own + i * kThreads) : uint4{0, 0, 0, 0};
+      auto* word = words + i * kWords;
       if constexpr (F::kDType == DType::kFloat64) {
-        visit(uint64_t{vector.y} << 32 | vector.x);
-        visit(uint64_t{vector.w} << 32 | vector.z);
+        word[0] = uint64_t{vector.y} << 32 | vector.x;
+        word[1] = uint64_t{vector.w} << 32 | vector.z;
       } else {
-        visit(vector.x);
-        visit(vector.y);
-        visit(vector.z);
-        visit(vector.w);
+        word[0] = vector.x, word[1] = vector.y, word[2] = vector.z, word[3] = vector.w;
       }
     }
+    visit(words);
   }
 }
 
-// Visits this thread's words of the data, padded with zeros.
+// Visits this thread's words of the data, an array at a time, padded with zeros.
 template <class F, class Visit>
 __device__ __forceinline__ void VisitWords(const char* data, uint32_t bytes, Visit visit) {
-  using Word = typename Tally<F>::Word;
+  using Word = typename Magnitudes<F>::Word;
   const uint32_t to_aligned = -reinterpret_cast<uint64_t>(data) % kVectorBytes;
   // Values that straddle the 16-byte boundaries are all head.
   const uint32_t head =
@@ -74,21 +81,22 @@ __device__ __forceinline__ void VisitWords(const char* data, uint32_t bytes, Vis
 
   VisitVectors<F>(reinterpret_cast<const uint4*>(data + head), vectors, visit);
 #pragma unroll 1
-  for (uint32_t at = threadIdx.x * sizeof(Word); at < bytes - body; at += kThreads * sizeof(Word)) {
-    Word word = 0;
+  for (uint32_t at = FreshThreadIndex() * sizeof(Word); at < bytes - body;
+       at += kThreads * sizeof(Word)) {
+    Word word[1] = {};
 #pragma unroll
     for (uint32_t i = 0; i < sizeof(Word); ++i) {
       // By bytes, because the head and the tail may have no alignment at all.
       const uint32_t offset = at + i < head ? at + i : at + i + body;
-      if (offset < bytes) word |= Word{static_cast<unsigned char>(data[offset])} << (8 * i);
+      if (offset < bytes) word[0] |= Word{static_cast<unsigned char>(data[offset])} << (8 * i);
     }
     visit(word);
   }
 }
 
-// Three blocks on a multiprocessor leave each thread 40 registers. Older cards take two:
-// sm_70 would spill, and sm_75 has too few threads.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+// Three blocks on a multiprocessor leave each thread 40 registers. Other cards take two: sm_70 and
+// Blackwell would spill, and sm_75 has too few threads.
+#if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ < 800 || __CUDA_ARCH__ >= 1000)
 constexpr int kResidentBlocks = 2;
 #else
 constexpr int kResidentBlocks = 3;
@@ -100,8 +108,8 @@ constexpr int kResidentBlocks = 3;
 #define __grid_constant__
 #endif
 
-template <class F, class Counters>
-__device__ __forceinline__ void DepositExtremes(const Tally<F>& tally,
+template <class AnyTally, class Counters>
+__device__ __forceinline__ void DepositExtremes(const AnyTally& tally,
                                                 BlockState<Counters>& state) {
   auto smallest = tally.Smallest(), largest = tally.Largest();
 #pragma unroll
@@ -130,12 +138,15 @@ __device__ __forceinline__ void DepositSum(double value, double& total) {
 __device__ __forceinline__ void DepositFloat64Squares(const char* data, uint32_t bytes,
                                                       double* totals) {
   double sums[kRecordWidth - kSquares] = {};
-  VisitWords<Float64>(data, bytes, [&](uint64_t word) {
-    const uint64_t magnitude = word & Float64::kMagnitudeMask;
-    const Scaled x = ScaledForSquaring<Float64>(magnitude < Float64::kInfinity ? magnitude : 0);
+  VisitWords<Float64>(data, bytes, [&](const auto& words) {
 #pragma unroll
-    for (int i = 0; i < kRecordWidth - kSquares; ++i) {
-      sums[i] += x.field == kSquares + i ? x.value * x.value : 0;
+    for (const uint64_t word : words) {
+      const uint64_t magnitude = word & Float64::kMagnitudeMask;
+      const Scaled x = ScaledForSquaring<Float64>(magnitude < Float64::kInfinity ? magnitude : 0);
+#pragma unroll
+      for (int i = 0; i < kRecordWidth - kSquares; ++i) {
+        sums[i] += x.field == kSquares + i ? x.value * x.value : 0;
+      }
     }
   });
 #pragma unroll
@@ -143,9 +154,9 @@ __device__ __forceinline__ void DepositFloat64Squares(const char* data, uint32_t
 }
 
 // Sums each row's copies into `totals`, and leaves the counters at zero.
-template <class Counters>
+template <class F, class Counters>
 __device__ __forceinline__ void FoldRows(BlockState<Counters>& state) {
-  const uint32_t row = threadIdx.x;
+  const uint32_t row = FreshThreadIndex();
   if (row >= kRows) return;
   uint32_t sum = 0;
 #pragma unroll 8
@@ -155,13 +166,16 @@ __device__ __forceinline__ void FoldRows(BlockState<Counters>& state) {
     sum += count;
     count = 0;
   }
-  if (sum == 0) return;
-  if (row <= kInfRow) atomicAdd(&state.totals[FieldOfExponentRow(row)], sum);
-  if (row == kInfRow) atomicSub(&state.totals[kOverflow], sum);
+  if (sum == 0 || (row == kTinyRow && !kHasTinyValues<F>)) return;
+  if (row <= kInfRow) {
+    const uint32_t magnitude = row == kTinyRow ? 1 : row << Float32::kMantissaBits;
+    atomicAdd(&state.totals[FieldOf<Float32>(magnitude)], sum);
+  }
   if (row == kNanRow) atomicAdd(&state.totals[kNans], sum);
-  if (row == kNonzeroRow) atomicSub(&state.totals[kZeros], sum);
+  if (row <= kNanRow) atomicSub(&state.totals[kZeros], sum);
+  if (row < kInfRow) atomicAdd(&state.totals[kUnderflow], sum);
+  if (row == kSurvivorRow) atomicSub(&state.totals[kUnderflow], sum);
   if (row == kOverflowRow) atomicAdd(&state.totals[kOverflow], sum);
-  if (row == kUnderflowRow) atomicAdd(&state.totals[kUnderflow], sum);
   if (row == kSubnormalRow) atomicAdd(&state.totals[kSubnormal], sum);
 }
 
@@ -169,7 +183,7 @@ __device__ __forceinline__ void FoldRows(BlockState<Counters>& state) {
 template <class F, class Counters>
 __device__ __forceinline__ void Publish(BlockState<Counters>& state, uint32_t size, int index) {
   using Word = unsigned long long;
-  const int field = threadIdx.x;
+  const int field = FreshThreadIndex();
   Word* const records = reinterpret_cast<Word*>(state.records);
   const int at = index * kRecordWidth + field;
   if (field < kMinKey) {
@@ -191,25 +205,20 @@ __device__ __forceinline__ void Publish(BlockState<Counters>& state, uint32_t si
 }
 
 // Adds `bytes` of the batch's tensor `index` to its record.
-template <class F, class Counters>
+template <class F, template <class> class TallyOf, class Counters>
 __device__ __forceinline__ void ScanSegment(const char* data, uint32_t bytes, int index,
                                             BlockState<Counters>& state) {
-  constexpr bool kIsFloat64 = F::kDType == DType::kFloat64;
-  Tally<F> tally(state.limits.by_dtype[static_cast<int>(F::kDType)]);
-  SquareSum<F> squares;
-  VisitWords<F>(data, bytes, [&](typename Tally<F>::Word word) {
-    tally.Add(word, state.counters);
-    if constexpr (!kIsFloat64) squares.Add(word);
-  });
+  TallyOf<F> tally(state.limits.by_dtype[static_cast<int>(F::kDType)]);
+  VisitWords<F>(data, bytes, [&](auto& words) { tally.Add(words, state.counters); });
   tally.Deposit(state.counters);
 
   __syncthreads();  // every value is counted, and the last totals are published
-  FoldRows(state);
+  FoldRows<F>(state);
   DepositExtremes(tally, state);
-  if constexpr (kIsFloat64) {
+  if constexpr (F::kDType == DType::kFloat64) {
     DepositFloat64Squares(data, bytes, state.squares);
   } else {
-    DepositSum(squares.Total(), state.squares[0]);
+    DepositSum(tally.Squares(), state.squares[0]);
   }
   __syncthreads();  // the totals are whole, and the counters are clear
   Publish<F>(state, bytes / sizeof(typename F::Bits), index);
@@ -244,7 +253,8 @@ __device__ __forceinline__ void ReadOrders(const Batch& batch, BlockState<Counte
   state.loss = 0;
 }
 
-template <class Counters>
+// bench/gpu races other tallies and counters against the shipped ones.
+template <template <class> class TallyOf = Tally, class Counters>
 __device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counters>& state) {
   if (threadIdx.x == kThreads - 1) ReadOrders(batch, state);
   for (int i = threadIdx.x; i < kRows * Counters::kCopies; i += kThreads) {
@@ -270,16 +280,16 @@ __device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counter
     const uint32_t bytes = tiles * kTileBytes - (tile == tensor_end ? tensor.unused_bytes : 0);
     switch (static_cast<DType>(tensor.dtype)) {
       case DType::kFloat16:
-        ScanSegment<Float16>(data, bytes, index, state);
+        ScanSegment<Float16, TallyOf>(data, bytes, index, state);
         break;
       case DType::kBFloat16:
-        ScanSegment<BFloat16>(data, bytes, index, state);
+        ScanSegment<BFloat16, TallyOf>(data, bytes, index, state);
         break;
       case DType::kFloat32:
-        ScanSegment<Float32>(data, bytes, index, state);
+        ScanSegment<Float32, TallyOf>(data, bytes, index, state);
         break;
       case DType::kFloat64:
-        ScanSegment<Float64>(data, bytes, index, state);
+        ScanSegment<Float64, TallyOf>(data, bytes, index, state);
         break;
     }
   }

@@ -1,9 +1,9 @@
-// One thread's counting, a machine word at a time: two 16-bit values share each instruction.
-// Nothing here branches on the data, so zeros, infinities and noise cost the same.
+// One thread's counting. Zeros, underflow and subnormals are common, and take no branch. Only
+// values that overflow or are not finite do, and tests/cuda/test_machine_code.py bounds both paths.
 #pragma once
 
-#include "core/classify.h"
 #include "cuda/counters.cuh"
+#include "cuda/magnitudes.cuh"
 
 namespace probe::cuda {
 
@@ -17,163 +17,148 @@ __device__ __forceinline__ uint32_t WidenFloat16(uint16_t bits) {
 }
 #endif
 
-// The row of a magnitude's exponent. Zeros fall in a row of the lowest bin and NaNs in kInfRow,
-// until Tally::Deposit takes them out.
+__device__ __forceinline__ double WidenBFloat16(uint16_t bits) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  double wide;  // read from either half of a register, with no shift
+  asm("cvt.f64.bf16 %0, %1;" : "=d"(wide) : "h"(bits));
+  return wide;
+#else
+  return __uint_as_float(uint32_t{bits} << 16);
+#endif
+}
+
+// The row of a finite magnitude's exponent. Zeros fall in a row of the lowest bin.
 template <class F>
 __device__ __forceinline__ uint32_t ExponentRow(typename F::Bits magnitude) {
   if constexpr (F::kDType == DType::kFloat16) {
     return (WidenFloat16(magnitude) >> Float32::kMantissaBits) & kInfRow;
   } else if constexpr (F::kDType == DType::kFloat64) {
-    const uint32_t row = BinOf<F>(magnitude) + kMinExponent + Float32::kBias;
-    return magnitude < F::kInfinity ? row : kInfRow;
+    return BinOf<F>(magnitude) + kMinExponent + Float32::kBias;
   } else {
     return (magnitude >> F::kMantissaBits) & kInfRow;
   }
 }
 
+// Widening leaves a float16's zeros alone in kTinyRow, so they need no count of their own.
 template <class F>
-struct SumFor {
-  using Type = double;
-};
-template <>
-struct SumFor<Float16> {
-  using Type = float;
-};
+constexpr bool kHasTinyValues = F::kDType != DType::kFloat16;
 
-// One thread's sum of the finite values' squares, for the formats that float32 holds. A float16's
-// is summed in float32, whose rounding kMaxTilesPerFlush bounds; the others need a double's range.
+// A value, in the type that sums its square. A float16's is float32, whose rounding
+// kMaxTilesPerFlush bounds. The others need a double's range.
 template <class F>
-class SquareSum {
- public:
-  __device__ __forceinline__ void Add(uint32_t word) {
-    if constexpr (F::kDType == DType::kFloat16) {
-      const uint32_t magnitudes = word & 0x7fff7fff;  // as in Tally, so that both share a widening
-      AddValue(WidenFloat16(magnitudes));
-      AddValue(WidenFloat16(magnitudes >> 16));
-    } else if constexpr (F::kDType == DType::kBFloat16) {
-      AddValue(word << 16);
-      AddValue(word & 0xffff0000);
-    } else {
-      AddValue(word);
-    }
+__device__ __forceinline__ auto ToSquare(typename F::Bits bits) {
+  if constexpr (F::kDType == DType::kFloat16) {
+    return __uint_as_float(WidenFloat16(bits));
+  } else if constexpr (F::kDType == DType::kBFloat16) {
+    return WidenBFloat16(bits);
+  } else {
+    return double{__uint_as_float(bits)};
   }
-  __device__ __forceinline__ double Total() const { return sum_; }
-
- private:
-  __device__ __forceinline__ void AddValue(uint32_t bits) {
-    const float x = __uint_as_float(bits);
-    const decltype(sum_) finite = fabsf(x) < __uint_as_float(Float32::kInfinity) ? x : 0;
-    sum_ += finite * finite;
-  }
-
-  typename SumFor<F>::Type sum_ = 0;
-};
-
-// The record's field for an exponent row, once zeros and NaNs have been taken out.
-__device__ __forceinline__ int FieldOfExponentRow(uint32_t row) {
-  return FieldOf<Float32>(row == kTinyRow ? 1 : row << Float32::kMantissaBits);
 }
-
-template <class Bits>
-struct WordFor {
-  using Type = Bits;
-};
-template <>
-struct WordFor<uint16_t> {
-  using Type = uint32_t;
-};
 
 template <class F>
 class Tally {
+  using M = Magnitudes<F>;
+
  public:
   using Bits = typename F::Bits;
-  using Word = typename WordFor<Bits>::Type;
+  using Word = typename M::Word;
 
   __device__ __forceinline__ explicit Tally(const Thresholds& thresholds)
-      : first_nonzero_(Lift(thresholds.first_nonzero)),
-        first_normal_(Lift(thresholds.first_normal)),
-        first_overflow_(Lift(thresholds.first_overflow)) {}
+      : first_nonzero_(M::Bar(thresholds.first_nonzero)),
+        first_normal_(M::Bar(thresholds.first_normal)),
+        first_overflow_(M::Bar(thresholds.first_overflow)) {}
 
-  // Zeros are free padding: the record's count of them is its size less the non-zero values.
-  template <class Counters>
-  __device__ __forceinline__ void Add(Word word, Counters& counters) {
-    const Word magnitudes = word & ~kSigns;
-    atomicAdd(counters.Own(ExponentRow<F>(static_cast<Bits>(magnitudes))), 1u);
-    if constexpr (kPaired) atomicAdd(counters.Own(ExponentRow<F>(magnitudes >> kWidth)), 1u);
-
-    values_ += kPaired ? 2 : 1;
-    nonzero_ += Reached(magnitudes + Lift(1));
-    from_nonzero_ += Reached(magnitudes + first_nonzero_);
-    from_normal_ += Reached(magnitudes + first_normal_);
-    from_overflow_ += Reached(magnitudes + first_overflow_);
-    nans_ += Reached(magnitudes + Lift(F::kInfinity + 1));
-
-    // Lifting makes the non-zero values negative for the minimum, the non-finite for the maximum.
-    lifted_min_ = SignedMin(lifted_min_, magnitudes + Lift(1));
-    lifted_max_ = SignedMax(lifted_max_, magnitudes + Lift(F::kInfinity));
+  // Zeros are free padding: the record's count of them is its size less all the other values.
+  template <int kCount, class Counters>
+  __device__ __forceinline__ void Add(Word (&words)[kCount], Counters& counters) {
+#pragma unroll
+    for (Word& word : words) word &= ~M::kSigns;
+    Word largest = LargestOf(words);
+    if (M::Reached(largest, first_overflow_)) {
+      TakeOutNonFinite(words, counters);
+      largest = LargestOf(words);
+    }
+    largest_ = M::Max(largest_, largest);
+    zeros_ += kCount * M::kOnes;
+#pragma unroll
+    for (const Word word : words) AddFinite(word, counters);
   }
 
-  // Hands over what was counted in registers. kOverflowRow still includes the infinities.
+  // Hands over what was counted in registers.
   template <class Counters>
   __device__ __forceinline__ void Deposit(Counters& counters) const {
-    atomicSub(counters.Own(kTinyRow), values_ - Total(nonzero_));
-    atomicSub(counters.Own(kInfRow), Total(nans_));
-    atomicAdd(counters.Own(kNanRow), Total(nans_));
-    atomicAdd(counters.Own(kNonzeroRow), Total(nonzero_));
-    atomicAdd(counters.Own(kOverflowRow), Total(from_overflow_ - nans_));
-    atomicAdd(counters.Own(kUnderflowRow), Total(nonzero_ - from_nonzero_));
-    atomicAdd(counters.Own(kSubnormalRow), Total(from_nonzero_ - from_normal_));
+    if constexpr (kHasTinyValues<F>) atomicSub(counters.Own(kTinyRow), M::Total(zeros_));
+    atomicAdd(counters.Own(kSurvivorRow), M::Total(from_nonzero_));
+    atomicAdd(counters.Own(kSubnormalRow), M::Total(from_nonzero_ - from_normal_));
   }
 
-  // The smallest non-zero magnitude; at least F::kInfinity where none is finite.
+  // The smallest finite non-zero magnitude; at least F::kInfinity where there is none.
   __device__ __forceinline__ Word Smallest() const {
-    const Word lifted = kPaired ? SignedMin(lifted_min_, lifted_min_ >> kShift) : lifted_min_;
-    const Bits magnitude = static_cast<Bits>(lifted - Lift(1));
-    return magnitude ? magnitude : F::kInfinity;
+    const Bits rank = M::kPaired ? M::Min(least_rank_, least_rank_ >> 16) : least_rank_;
+    return rank < F::kInfinity ? rank + 1 : F::kInfinity;
   }
 
   // The largest finite magnitude.
   __device__ __forceinline__ Word Largest() const {
-    const Word lifted = kPaired ? SignedMax(lifted_max_, lifted_max_ >> kShift) : lifted_max_;
-    return static_cast<Bits>(lifted - Lift(F::kInfinity));
+    return static_cast<Bits>(M::kPaired ? M::Max(largest_, largest_ >> 16) : largest_);
   }
+
+  // Of the finite values, for the formats that float32 holds.
+  __device__ __forceinline__ double Squares() const { return squares_; }
 
  private:
-  static constexpr int kWidth = 8 * sizeof(Bits);
-  static constexpr bool kPaired = sizeof(Word) > sizeof(Bits);
-  static constexpr int kShift = kPaired ? kWidth : 0;
-  static constexpr Word kOnes = Word{1} << kShift | 1;
-  static constexpr Word kSigns = kOnes << (kWidth - 1);
+  template <int kCount>
+  __device__ __forceinline__ static Word LargestOf(const Word (&magnitudes)[kCount]) {
+    Word largest = magnitudes[0];
+#pragma unroll
+    for (int i = 1; i < kCount; ++i) largest = M::Max(largest, magnitudes[i]);
+    return largest;
+  }
 
-  // What to add to magnitudes so that those at or above `threshold` gain the sign bit.
-  // A threshold is at least 1, so no carry passes from one value of a pair to the other.
-  __device__ __forceinline__ static constexpr Word Lift(uint64_t threshold) {
-    return kSigns - kOnes * static_cast<Word>(threshold);
+  // Counts what overflows, and counts and turns to zeros what is not finite.
+  template <int kCount, class Counters>
+  __device__ __forceinline__ void TakeOutNonFinite(Word (&words)[kCount],
+                                                   Counters& counters) const {
+    uint32_t from_overflow = 0, from_infinity = 0, nans = 0;
+#pragma unroll
+    for (Word& magnitudes : words) {
+      const uint32_t too_large = M::Reached(magnitudes, first_overflow_);
+      const uint32_t not_finite = M::Reached(magnitudes, M::Bar(F::kInfinity), too_large);
+      from_overflow += too_large;
+      from_infinity += not_finite;
+      nans += M::Reached(magnitudes, M::Bar(F::kInfinity + 1), not_finite);
+      magnitudes = M::Without(magnitudes, not_finite);
+    }
+    atomicAdd(counters.Own(kOverflowRow), M::Total(from_overflow - from_infinity));
+    atomicAdd(counters.Own(kInfRow), M::Total(from_infinity - nans));
+    atomicAdd(counters.Own(kNanRow), M::Total(nans));
   }
-  __device__ __forceinline__ static uint32_t Reached(Word lifted) {
-    return static_cast<uint32_t>((lifted & kSigns) >> (kWidth - 1));
+
+  template <class Counters>
+  __device__ __forceinline__ void AddFinite(Word magnitudes, Counters& counters) {
+    atomicAdd(counters.Own(ExponentRow<F>(static_cast<Bits>(magnitudes))), 1u);
+    if constexpr (M::kPaired) atomicAdd(counters.Own(ExponentRow<F>(magnitudes >> 16)), 1u);
+
+    zeros_ -= M::Nonzero(magnitudes);
+    from_nonzero_ += M::Reached(magnitudes, first_nonzero_);
+    from_normal_ += M::Reached(magnitudes, first_normal_);
+    least_rank_ = M::LeastRank(least_rank_, magnitudes);
+
+    if constexpr (F::kDType != DType::kFloat64) AddSquare(magnitudes);
+    if constexpr (M::kPaired) AddSquare(magnitudes >> 16);
   }
-  __device__ __forceinline__ static uint32_t Total(uint32_t count) {
-    return kPaired ? (count & 0xffff) + (count >> 16) : count;
-  }
-  __device__ __forceinline__ static Word SignedMin(Word a, Word b) {
-    if constexpr (kPaired) return __vmins2(a, b);
-    return IsLess(a, b) ? a : b;
-  }
-  __device__ __forceinline__ static Word SignedMax(Word a, Word b) {
-    if constexpr (kPaired) return __vmaxs2(a, b);
-    return IsLess(a, b) ? b : a;
-  }
-  __device__ __forceinline__ static bool IsLess(Word a, Word b) {
-    if constexpr (sizeof(Word) == 8) return static_cast<int64_t>(a) < static_cast<int64_t>(b);
-    return static_cast<int>(a) < static_cast<int>(b);
+
+  __device__ __forceinline__ void AddSquare(Bits magnitude) {
+    const auto x = ToSquare<F>(magnitude);
+    squares_ += x * x;
   }
 
   const Word first_nonzero_, first_normal_, first_overflow_;
-  uint32_t values_ = 0;
-  // For 16-bit formats each of these is a pair of 16-bit counts.
-  uint32_t nonzero_ = 0, from_nonzero_ = 0, from_normal_ = 0, from_overflow_ = 0, nans_ = 0;
-  Word lifted_min_ = Lift(1), lifted_max_ = Lift(F::kInfinity);
+  // For 16-bit formats each of these is a pair.
+  uint32_t zeros_ = 0, from_nonzero_ = 0, from_normal_ = 0;
+  Word least_rank_ = M::kRankOfZero, largest_ = 0;
+  decltype(ToSquare<F>(0)) squares_ = 0;
 };
 
 }  // namespace probe::cuda

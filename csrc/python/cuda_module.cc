@@ -10,6 +10,7 @@
 #include "cuda/arrays.h"
 #include "cuda/fatbin.h"
 #include "cuda/scan.h"
+#include "ring/site.h"
 
 namespace py = pybind11;
 
@@ -17,6 +18,12 @@ namespace probe::cuda {
 namespace {
 
 using LimitWords = std::array<int64_t, kLimitWords>;
+using Triples = std::vector<std::tuple<uintptr_t, int64_t, int>>;  // address, size and dtype
+
+template <class T>
+T* At(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
 
 DType DTypeOf(int code) {
   if (code < 0 || code >= kDTypes) throw py::value_error("no dtype " + std::to_string(code));
@@ -60,16 +67,45 @@ py::array_t<int64_t> ScanViews(const py::list& views, const LimitWords& limits) 
   return records;
 }
 
-void Enqueue(const std::vector<std::tuple<uintptr_t, int64_t, int>>& tensors,
-             const LimitWords& limits, uintptr_t records, uintptr_t stream, uintptr_t enabled) {
+std::vector<Input> InputsOf(const Triples& tensors) {
   std::vector<Input> inputs;
   for (const auto& [address, size, dtype] : tensors) {
-    inputs.push_back({reinterpret_cast<const void*>(address), size, DTypeOf(dtype)});
+    inputs.push_back({At<const void>(address), size, DTypeOf(dtype)});
   }
-  const std::string error =
-      Scan(inputs, LimitsFromWords(limits.data()), reinterpret_cast<const int64_t*>(enabled),
-           reinterpret_cast<int64_t*>(records), reinterpret_cast<void*>(stream));
+  return inputs;
+}
+
+void ThrowIfAny(const std::string& error) {
   if (!error.empty()) throw std::runtime_error(error);
+}
+
+void Enqueue(const Triples& tensors, const LimitWords& limits, uintptr_t records, uintptr_t stream,
+             uintptr_t enabled) {
+  ThrowIfAny(Scan(InputsOf(tensors), LimitsFromWords(limits.data()), At<int64_t>(enabled),
+                  At<int64_t>(records), At<void>(stream)));
+}
+
+ring::Executor On(uintptr_t stream) { return {true, At<void>(stream), {}}; }
+
+// These are ring/site.h's, with no framework.
+
+void Record(int64_t site, const Triples& operands, uintptr_t stream, uintptr_t padding) {
+  ring::Record(site, InputsOf(operands), At<double>(padding), On(stream));
+}
+
+void Measure(int64_t site, const Triples& operands, size_t tensors, uintptr_t peaks,
+             uintptr_t stream) {
+  ThrowIfAny(
+      ring::Measure(site, InputsOf(operands), nullptr, tensors, At<double>(peaks), On(stream)));
+}
+
+void KeepBefore(int64_t site, const Triples& updated, uintptr_t kept, uintptr_t stream) {
+  ring::KeepBefore(site, InputsOf(updated), At<float>(kept), On(stream));
+}
+
+void RecordAfter(int64_t site, const Triples& variables, size_t updated, uintptr_t kept,
+                 uintptr_t stream) {
+  ring::RecordAfter(site, InputsOf(variables), updated, At<float>(kept), On(stream));
 }
 
 }  // namespace
@@ -84,4 +120,9 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("enqueue", &Enqueue, ReleaseGil(), py::arg("tensors"), py::arg("limits"),
              py::arg("records"), py::arg("stream"), py::arg("enabled") = 0,
              "Queues a scan of (address, size, dtype) triples.");
+  module.def("record", &Record, ReleaseGil(), py::arg("site"), py::arg("operands"),
+             py::arg("stream"), py::arg("padding") = 0);
+  module.def("measure", &Measure, ReleaseGil());
+  module.def("keep_before", &KeepBefore, ReleaseGil());
+  module.def("record_after", &RecordAfter, ReleaseGil());
 }

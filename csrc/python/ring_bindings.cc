@@ -30,8 +30,8 @@ std::shared_ptr<Ring> NewRing(bool on_gpu) {
 }
 
 void Open(Ring& ring, const std::array<int64_t, kLimitWords>& limits, int64_t every,
-          int64_t capacity) {
-  ring.Open(LimitsFromWords(limits.data()), every, capacity);
+          int64_t capacity, bool is_drained) {
+  ring.Open(LimitsFromWords(limits.data()), every, capacity, is_drained);
 }
 
 py::tuple Take(Ring& ring) {
@@ -41,8 +41,10 @@ py::tuple Take(Ring& ring) {
 }
 
 std::unique_ptr<Site> NewSite(std::shared_ptr<Ring> ring, int first_tag, int tensors, int run,
-                              bool ends_step, bool follows_end, bool is_fleeting) {
-  const ring::Layout layout{first_tag, tensors, run, ends_step, follows_end};
+                              bool ends_step, bool follows_end, bool is_fleeting, int64_t id,
+                              int part) {
+  const ring::Layout layout{first_tag, tensors, run, ends_step, follows_end, part};
+  if (id != ring::kNoSite) return std::make_unique<Site>(std::move(ring), layout, id);
   return std::make_unique<Site>(std::move(ring), layout, is_fleeting);
 }
 
@@ -52,7 +54,9 @@ void BindRing(py::module_& module) {
   using ReleaseGil = py::call_guard<py::gil_scoped_release>;
   py::class_<Ring, std::shared_ptr<Ring>>(module, "Ring", py::module_local())
       .def(py::init(&NewRing), py::arg("on_gpu"))
-      .def("open", Open, ReleaseGil())
+      .def("open", Open, py::arg("limits"), py::arg("every"), py::arg("capacity"),
+           py::arg("is_drained") = false, ReleaseGil())
+      .def("start", &Ring::Start, py::arg("ordinal"), ReleaseGil())
       .def("set_step", &Ring::SetStep, ReleaseGil())
       .def("unread", &Ring::Unread)
       .def("take", Take)
@@ -62,7 +66,7 @@ void BindRing(py::module_& module) {
   py::class_<Site>(module, "Site", py::module_local())
       .def(py::init(&NewSite), py::arg("ring"), py::arg("first_tag"), py::arg("tensors"),
            py::arg("run"), py::arg("ends_step"), py::arg("follows_end") = false,
-           py::arg("is_fleeting") = false)
+           py::arg("is_fleeting") = false, py::arg("id") = ring::kNoSite, py::arg("part") = 0)
       .def_property_readonly("id", &Site::id)
       .def("set_run", &Site::SetRun);
 }

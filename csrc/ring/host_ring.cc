@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
+#include "ring/backlog.h"
 #include "ring/peaks.h"
 
 namespace probe::ring {
@@ -18,11 +20,11 @@ double Mean(const Input& input) {
 
 class HostRing : public Ring {
  public:
-  void Open(const Limits& limits, int64_t every, int64_t capacity) override {
+  void Open(const Limits& limits, int64_t every, int64_t capacity, bool is_drained) override {
     const std::lock_guard lock(mutex_);
     limits_ = limits;
     every_ = every;
-    capacity_ = capacity;
+    backlog_.Open(capacity, is_drained);
   }
 
   void SetStep(int run, int64_t step) override {
@@ -32,33 +34,33 @@ class HostRing : public Ring {
 
   bool Append(const Call& call, const Executor& executor) override {
     if (executor.is_gpu) throw std::runtime_error("a step that began on the CPU moved to a GPU");
+    backlog_.AwaitReader();
     std::unique_lock lock(mutex_);
     if (!every_) return false;
     const size_t count = IsDue(call) && (!call.enabled || *call.enabled) ? call.tensors.size() : 0;
     const Limits limits = limits_;
     lock.unlock();
 
-    const std::unique_ptr<int64_t[]> records(new int64_t[count * kRecordWidth]);
+    const std::unique_ptr<int64_t[]> records(new int64_t[(count + 1) * kRecordWidth]);
     if (count) cpu::Scan(call.tensors, limits, records.get(), executor.pool);
     if (count && call.peaks) WritePeaks(call.tensors, records.get(), call.peaks);
     for (size_t i = 0; call.padding && i < count; ++i) {
       for (int field : {kSize, kZeros}) records[i * kRecordWidth + field] -= call.padding[i];
     }
-    int64_t end[kRecordWidth] = {};
+    std::vector<int64_t> tags(count + call.ends_step);
+    std::iota(tags.begin(), tags.end(), call.first_tag);
+    int64_t* const end = records.get() + count * kRecordWidth;
     if (call.ends_step) {
+      std::fill_n(end, kRecordWidth, 0);
       end[kLoss] = BitCast<int64_t>(Mean(call.loss));
       end[kLossScale] = BitCast<int64_t>(Mean(call.loss_scale));
+      tags.back() = call.first_tag + call.tensors.size();
     }
 
     lock.lock();
     if (!every_) return count > 0;
-    if (static_cast<int64_t>(unread_.tags.size()) >= capacity_) unread_ = {{}, {}, true};
-    if (unread_.rows.empty()) unread_.rows.reserve(last_taken_);
-    Add(records.get(), count, call.first_tag);
-    if (call.ends_step) {
-      end[kStep] = steps_[call.run % kRunSlots]++;
-      Add(end, 1, call.first_tag + call.tensors.size());
-    }
+    if (call.ends_step) end[kStep] = steps_[call.run % kRunSlots]++;
+    backlog_.Add(records.get(), tags.data(), tags.size());
     return count > 0;
   }
 
@@ -79,41 +81,27 @@ class HostRing : public Ring {
     });
   }
 
-  int64_t Unread() override {
-    const std::lock_guard lock(mutex_);
-    return unread_.tags.size();
-  }
-
-  Rows Take() override {
-    const std::lock_guard lock(mutex_);
-    // With room to spare, so that a steady run fills it without growing it.
-    last_taken_ = unread_.rows.size() * 3 / 2;
-    return std::exchange(unread_, {});
-  }
+  int64_t Unread() override { return backlog_.Unread(); }
+  Rows Take() override { return backlog_.Take(); }
 
   void Close() override {
     const std::lock_guard lock(mutex_);
     every_ = 0;
+    backlog_.Close();
   }
 
-  void Release() override { Take(); }
+  void Release() override { backlog_.Clear(); }
 
  private:
   bool IsDue(const Call& call) {
     return call.run == kNoRun || (steps_[call.run % kRunSlots] - call.follows_end) % every_ == 0;
   }
 
-  void Add(const int64_t* rows, size_t count, int64_t first_tag) {
-    unread_.rows.insert(unread_.rows.end(), rows, rows + count * kRecordWidth);
-    for (size_t i = 0; i < count; ++i) unread_.tags.push_back(first_tag + i);
-  }
-
   std::mutex mutex_;
   Limits limits_ = {};
-  int64_t every_ = 0, capacity_ = 0;
+  int64_t every_ = 0;
   std::map<int, int64_t> steps_;
-  Rows unread_;
-  size_t last_taken_ = 0;
+  Backlog backlog_;
 };
 
 }  // namespace

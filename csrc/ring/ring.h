@@ -1,7 +1,6 @@
 // Where records wait between the step that made them and the thread that writes the log.
 //
-// Each row has a tag, whose meaning only probe/_recording/sites.py knows. Steps never wait for the
-// reader: if it falls a whole ring behind, the oldest rows are lost, and it is told so.
+// Each row has a tag, whose meaning only probe/_recording/sites.py knows.
 #pragma once
 
 #include <mutex>
@@ -44,14 +43,20 @@ class Ring {
  public:
   virtual ~Ring() = default;
 
-  // Holds at least `capacity` rows. Only one step in `every` is scanned.
-  virtual void Open(const Limits& limits, int64_t every, int64_t capacity) = 0;
+  // Only one step in `every` is scanned. If the ring `is_drained`, a thread takes its rows as they
+  // come, and none is lost: a step that is far ahead waits for that thread (ring/backlog.h).
+  // Otherwise a reader that is `capacity` rows behind loses the oldest, and is told so.
+  virtual void Open(const Limits& limits, int64_t every, int64_t capacity, bool is_drained) = 0;
+  // Loads and allocates on this CUDA device, now and at each Open, what the first call would have.
+  // Within a step that could deadlock against NCCL. A failure becomes a complaint.
+  virtual void Start(int /*ordinal*/) {}
   virtual void SetStep(int run, int64_t step) = 0;
   // Gives whether it has seen to the call's `peaks`.
   virtual bool Append(const Call& call, const Executor& executor) = 0;
   // Fills `kept` from the call's tensors (core/kept.h), unless Append would skip them.
   virtual void Keep(const Call& call, Keeping what, float* kept, const Executor& executor) = 0;
   // These two see only the calls that have finished. Neither waits for the device.
+  // Take gives the oldest rows, and of a ring that is drained may leave some for the next time.
   virtual int64_t Unread() = 0;
   virtual Rows Take() = 0;
   // Ignores further calls. Those under way may still finish, so Release must wait for them.

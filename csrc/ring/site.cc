@@ -82,6 +82,13 @@ Site::Site(std::shared_ptr<Ring> ring, const Layout& layout, bool is_fleeting) {
   registry.entries[id_] = {std::move(ring), layout};
 }
 
+Site::Site(std::shared_ptr<Ring> ring, const Layout& layout, int64_t id) : id_(id) {
+  const std::lock_guard lock(registry.mutex);
+  if (id < kFirstLastingId || !registry.entries.emplace(id, Entry{ring, layout}).second) {
+    throw std::invalid_argument("the site's number is not free");
+  }
+}
+
 Site::~Site() {
   const Entry last_use = Find(id_);  // so that the ring is not destroyed under the lock
   const std::lock_guard lock(registry.mutex);
@@ -143,6 +150,8 @@ void RecordAfter(int64_t site, const std::vector<Input>& variables, size_t updat
   tensors.insert(tensors.end(), variables.begin(), variables.end());
   Record(site, std::move(tensors), nullptr, executor);
 }
+
+int PartOf(int64_t site) { return Find(site).layout.part; }
 
 void Complain(int64_t site, const std::string& reason) {
   if (const Entry entry = Find(site); entry.ring) entry.ring->Complain(reason);

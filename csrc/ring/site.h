@@ -13,6 +13,7 @@ constexpr int64_t kNoSite = 0;
 struct Layout {
   int first_tag, tensors, run;
   bool ends_step, follows_end;
+  int part = 0;  // of a program that is split over devices
 };
 
 class Site {
@@ -20,6 +21,8 @@ class Site {
   // TensorFlow keeps a kernel for each number that it has run eagerly. So a site that no graph will
   // hold should say that it `is_fleeting`, and then takes a number that others have given back.
   Site(std::shared_ptr<Ring> ring, const Layout& layout, bool is_fleeting);
+  // With a number of the caller's, from 2^62 up. Throws if it is taken.
+  Site(std::shared_ptr<Ring> ring, const Layout& layout, int64_t id);
   Site(const Site&) = delete;
   ~Site();
 
@@ -46,6 +49,9 @@ std::string Measure(int64_t site, const std::vector<Input>& operands, const doub
 void KeepBefore(int64_t site, std::vector<Input> updated, float* kept, const Executor& executor);
 void RecordAfter(int64_t site, const std::vector<Input>& variables, size_t updated, float* kept,
                  const Executor& executor);
+
+// 0 if the site does not exist.
+int PartOf(int64_t site);
 
 void Complain(int64_t site, const std::string& reason);
 

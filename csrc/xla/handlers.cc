@@ -1,10 +1,15 @@
-// XLA custom-call handlers, which do what the op does. They link no TensorFlow, so one binary
-// serves several versions, and JAX.
+// XLA custom-call handlers, which do what the op does. They link no framework, so one binary serves
+// several versions of TensorFlow and of JAX. XLA orders calls only by their data, so each takes the
+// result of the one before.
 //
-// Operands: a turn, then the site's operands (ring/site.h), then the f64 padding of each tensor if
-// the attribute `padded` is 1. The result must alias the turn. Its value is never used: XLA orders
-// calls only by their data, so each takes the result of the one before.
+// ProbeRecord* is TensorFlow's. Operands: a turn, then the site's operands (ring/site.h), then the
+// f64 padding of each tensor if the attribute `padded` is 1. The result must alias the turn.
 // With the attribute `measured`, the result is instead the peaks (core/peaks.h) of so many tensors.
+//
+// ProbeWrite* is JAX's, where one program runs on many devices. Operands: a turn, then the site's.
+// A turn, like the result, is a token or any array. Each device has a site of its own, `site` plus
+// its ordinal. `counted` has a row for each part of the program, with a '0' for each operand whose
+// values another part counts.
 #include "core/peaks.h"
 #include "ring/site.h"
 #include "xla/ffi/api/ffi.h"
@@ -32,15 +37,7 @@ std::optional<DType> DTypeOf(const ffi::AnyBuffer& buffer) {
   }
 }
 
-ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& arguments,
-                  const ffi::Dictionary& attributes, Result result) {
-  const auto attribute = [&](std::string_view name) {
-    const auto found = attributes.get<int64_t>(name);
-    return found.has_value() ? *found : 0;
-  };
-  const int64_t site = attribute("site"), padded = attribute("padded");
-  const int64_t measured = attribute("measured");
-  std::vector<Input> operands;
+ffi::Error ReadOperands(const ffi::RemainingArgs& arguments, std::vector<Input>& operands) {
   operands.reserve(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
     auto buffer = arguments.get<ffi::AnyBuffer>(i);
@@ -53,6 +50,19 @@ ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& argu
     operands.push_back(
         {buffer->untyped_data(), static_cast<int64_t>(buffer->element_count()), *dtype});
   }
+  return ffi::Error::Success();
+}
+
+ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& arguments,
+                  const ffi::Dictionary& attributes, Result result) {
+  const auto attribute = [&](std::string_view name) {
+    const auto found = attributes.get<int64_t>(name);
+    return found.has_value() ? *found : 0;
+  };
+  const int64_t site = attribute("site"), padded = attribute("padded");
+  const int64_t measured = attribute("measured");
+  std::vector<Input> operands;
+  if (ffi::Error error = ReadOperands(arguments, operands); error.failure()) return error;
   const double* padding = nullptr;
   if (padded && !operands.empty()) {
     padding = static_cast<const double*>(operands.back().data);
@@ -70,27 +80,56 @@ ffi::Error Record(const ring::Executor& executor, const ffi::RemainingArgs& argu
   return error.empty() ? ffi::Error::Success() : ffi::Error::Internal("probe: " + error);
 }
 
-ffi::Error RecordOnHost(ffi::ThreadPool pool, ffi::AnyBuffer, ffi::RemainingArgs arguments,
-                        ffi::Dictionary attributes, Result result) {
-  const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
-  const cpu::Pool threads{static_cast<int>(pool.num_threads()), schedule};
-  return Record({false, nullptr, threads}, arguments, attributes, result);
+ffi::Error Write(const ring::Executor& executor, int64_t site, const ffi::RemainingArgs& arguments,
+                 std::string_view counted) {
+  std::vector<Input> operands;
+  if (ffi::Error error = ReadOperands(arguments, operands); error.failure()) return error;
+  const size_t row = ring::PartOf(site) * operands.size();
+  for (size_t i = 0; i < operands.size() && row + i < counted.size(); ++i) {
+    if (counted[row + i] == '0') operands[i].size = 0;
+  }
+  ring::Record(site, std::move(operands), nullptr, executor);
+  return ffi::Error::Success();
 }
 
-#ifdef PROBE_WITH_CUDA
-ffi::Error RecordOnCuda(void* stream, ffi::AnyBuffer, ffi::RemainingArgs arguments,
-                        ffi::Dictionary attributes, Result result) {
-  return Record({true, stream, {}}, arguments, attributes, result);
+ring::Executor ExecutorOf(ffi::ThreadPool& pool) {
+  const auto schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+  return {false, nullptr, {static_cast<int>(pool.num_threads()), schedule}};
 }
-#endif
+
+[[maybe_unused]] ring::Executor ExecutorOf(void* stream) { return {true, stream, {}}; }
 
 template <class Context>
-auto Signature() {
+ffi::Error RecordOn(Context context, ffi::AnyBuffer, ffi::RemainingArgs arguments,
+                    ffi::Dictionary attributes, Result result) {
+  return Record(ExecutorOf(context), arguments, attributes, result);
+}
+
+template <class Context>
+ffi::Error WriteOn(Context context, int32_t ordinal, ffi::AnyBuffer, ffi::RemainingArgs arguments,
+                   int64_t site, std::string_view counted, Result) {
+  return Write(ExecutorOf(context), site + ordinal, arguments, counted);
+}
+
+template <class Context>
+auto RecordSignature() {
   return ffi::Ffi::Bind()
       .Ctx<Context>()
       .template Arg<ffi::AnyBuffer>()
       .RemainingArgs()
       .Attrs()
+      .template Ret<ffi::AnyBuffer>();
+}
+
+template <class Context>
+auto WriteSignature() {
+  return ffi::Ffi::Bind()
+      .Ctx<Context>()
+      .template Ctx<ffi::DeviceOrdinal>()
+      .template Arg<ffi::AnyBuffer>()
+      .RemainingArgs()
+      .template Attr<int64_t>("site")
+      .template Attr<std::string_view>("counted")
       .template Ret<ffi::AnyBuffer>();
 }
 
@@ -107,17 +146,25 @@ std::string Register(XLA_FFI_Api* api, const char* name, const char* platform,
 }  // namespace
 
 PROBE_EXPORT XLA_FFI_Error* ProbeRecordHost(XLA_FFI_CallFrame* frame);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeRecordHost, RecordOnHost, Signature<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeRecordHost, RecordOn<ffi::ThreadPool>,
+                              RecordSignature<ffi::ThreadPool>());
+PROBE_EXPORT XLA_FFI_Error* ProbeWriteHost(XLA_FFI_CallFrame* frame);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeWriteHost, WriteOn<ffi::ThreadPool>,
+                              WriteSignature<ffi::ThreadPool>());
 
 #ifdef PROBE_WITH_CUDA
-// Without the trait, the call would cut XLA's CUDA graph in two.
+// Without the trait, a call would cut XLA's CUDA graph in two.
 PROBE_EXPORT XLA_FFI_Error* ProbeRecordCuda(XLA_FFI_CallFrame* frame);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeRecordCuda, RecordOnCuda,
-                              Signature<ffi::PlatformStream<void*>>(),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeRecordCuda, RecordOn<void*>,
+                              RecordSignature<ffi::PlatformStream<void*>>(),
+                              {ffi::Traits::kCmdBufferCompatible});
+PROBE_EXPORT XLA_FFI_Error* ProbeWriteCuda(XLA_FFI_CallFrame* frame);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ProbeWriteCuda, WriteOn<void*>,
+                              WriteSignature<ffi::PlatformStream<void*>>(),
                               {ffi::Traits::kCmdBufferCompatible});
 #endif
 
-// Registers every handler that was built, under `name`. Returns "" or what went wrong.
+// Registers TensorFlow's handlers under `name`. Returns "" or what went wrong.
 PROBE_EXPORT const char* ProbeRegister(XLA_FFI_Api* api, const char* name) {
   static std::string error;
   error = Register(api, name, "Host", ProbeRecordHost);

@@ -11,6 +11,7 @@ import numpy as np
 
 from probe._analysis import names
 from probe._analysis.cast import highest_bits, range_error
+from probe._analysis.dialects import dialect
 from probe._analysis.masks import without_mask
 from probe._analysis.reading import tracks
 from probe._analysis.spectrum import Spectra, Spectrum, noise_in
@@ -24,7 +25,7 @@ from probe._analysis.thresholds import (
 from probe._core.formats import TARGETS, Format, target_format
 from probe._core.roles import Role, is_scaled, role_of
 from probe._core.tables import share
-from probe._core.text import number, table
+from probe._core.text import counted, number, table
 from probe._core.zones import Zones
 from probe._storage.run_data import RunData
 
@@ -32,7 +33,7 @@ _BITS = np.arange(-128, 256)
 _LAYERS_SHOWN = 24
 _RANGE_ONLY = (
     "This judges only the range of the recorded tensors, not the ops inside layers, such as a "
-    "norm's square. probe.plan(model, x, y) says whether the model is safe."
+    "norm's square."
 )
 
 
@@ -56,7 +57,7 @@ class Outcome:
 class ScaleAdvice:
     """Scales from `lowest` to `highest` are predicted to be safe; both are None if none is.
 
-    `best` is None if the run holds nothing to judge by, or its forward pass gave inf or NaN.
+    `best` is None if the run holds nothing to judge by, or it failed in its forward pass.
     """
 
     target: str
@@ -103,7 +104,9 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
             "zero, underflow is not the cause."
         )
         best = 2.0 ** (highest_bits(flushed_below, target) - FLUSHED_HEADROOM_BITS)
-        return ScaleAdvice(target.name, best, None, None, {}, {}, {}, (*caveats, _RANGE_ONLY))
+        return ScaleAdvice(
+            target.name, best, None, None, {}, {}, {}, (*caveats, _range_only(spectra.run))
+        )
     if not gradients:
         return ScaleAdvice(target.name, None, None, None, {}, {}, {}, tuple(caveats))
 
@@ -118,7 +121,7 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
         bits = 0 if target.max_exponent > 64 and safe[0] <= 0 <= top else bits
     bottom = max(min(bits - 8, safe[0] - 8 if len(safe) else bits), bits - 48)
     shown = sorted({*range(bottom, min(top, bits + 16) + 4), 0})
-    obstacle = _too_large_forward(tensors, target)
+    obstacle = _too_large_forward(spectra.run, tensors, target)
     has_range = len(safe) and not obstacle
     return ScaleAdvice(
         target.name,
@@ -128,23 +131,41 @@ def advise(spectra: Spectra, target: Format) -> ScaleAdvice:
         {2.0**n: _outcome(gradients, target, n, top) for n in shown},
         {name: _at_best(gradients, format) for name, format in TARGETS.items()},
         _by_layer(tensors),
-        (*caveats, _RANGE_ONLY),
-        obstacle,
+        (*caveats, _range_only(spectra.run)),
+        obstacle or _passing_forward(spectra),
     )
+
+
+def _range_only(run: RunData) -> str:
+    return f"{_RANGE_ONLY} {dialect(run).check_inside}"
 
 
 def _spoilt_forward(spectra: Spectra) -> str:
-    failure = spectra.failure
-    if not (failure and spectra.spoilt_forward[failure.onset]):
+    failure, say = spectra.failure, dialect(spectra.run)
+    if not (failure and spectra.spoilt_forward[[failure.onset, failure.telling]].any()):
         return ""
+    first = failure.onset + np.argmax(spectra.spoilt_forward[failure.onset :])
     return (
         f"No loss scale can help: the forward pass gives inf or NaN at step "
-        f"{spectra.run.steps[failure.onset]:,}, before any scale is applied. probe.explain names "
-        "the op, and probe.plan chooses layers to keep in float32."
+        f"{spectra.run.steps[first]:,}, before any scale is applied. "
+        f"{say.find_nan} {say.plan}"
     )
 
 
-def _too_large_forward(tensors: list[Spectrum], target: Format) -> str:
+def _passing_forward(spectra: Spectra) -> str:
+    """The run went on, so its other steps still show which scales suit the gradients."""
+    end = spectra.failure.onset if spectra.failure else None
+    steps = spectra.run.steps[:end][spectra.spoilt_forward[:end]]
+    if not len(steps):
+        return ""
+    return (
+        f"No loss scale cures the inf or NaN that the forward pass gives in "
+        f"{counted(len(steps), 'step')}, first at step {steps[0]:,}: it comes before any scale is "
+        f"applied. {dialect(spectra.run).find_nan}"
+    )
+
+
+def _too_large_forward(run: RunData, tensors: list[Spectrum], target: Format) -> str:
     """The 8-bit formats give each activation a scale of its own."""
     activations = [t for t in tensors if role_of(t.name) is Role.ACTIVATION]
     worst = max(activations, key=lambda tensor: tensor.peak, default=None)
@@ -152,7 +173,7 @@ def _too_large_forward(tensors: list[Spectrum], target: Format) -> str:
         return ""
     return (
         f"No loss scale can make {target.name} safe: {worst.name} reaches {number(worst.peak)} in "
-        "the forward pass, which is not scaled. probe.plan chooses layers to keep in float32."
+        f"the forward pass, which is not scaled. {dialect(run).plan}"
     )
 
 
@@ -199,7 +220,7 @@ def _caveats(spectra: Spectra) -> list[str]:
     if not any(role_of(name) is Role.ACTIVATION_GRADIENT for name in run.names):
         caveats.append(
             "Only weight gradients were recorded. Activation gradients are usually smaller and "
-            "underflow first: record with activations=True before choosing a low scale."
+            f"underflow first: record {dialect(run).add_taps} before choosing a low scale."
         )
     return caveats
 
@@ -246,6 +267,8 @@ def power(scale: float) -> str:
 
 
 def verdict(advice: ScaleAdvice) -> str:
+    if advice.obstacle and advice.best and advice.lowest:
+        return f"{advice.obstacle} For the gradients alone, the best is {power(advice.best)}."
     if advice.obstacle:
         return advice.obstacle
     if advice.best is None:

@@ -13,7 +13,7 @@ from probe._core.text import number
 from probe._storage.run_data import RunData
 
 LOWER_THE_RATE = (
-    "lower the learning rate, to a tenth at first. Normalising the inputs or setting clipnorm "
+    "lower the learning rate, to a tenth at first. Normalising the inputs or clipping gradients "
     "helps too. A wider format would only put the overflow off."
 )
 

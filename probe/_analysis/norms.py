@@ -11,10 +11,13 @@ from probe._storage.run_data import RunData
 
 
 class GradientNorm:
-    """The L2 norm of all of a step's gradients, unscaled, gathered one tensor at a time."""
+    """The L2 norm of all of a step's gradients, summed over the replicas and unscaled.
+
+    It is gathered one tensor at a time.
+    """
 
     def __init__(self, run: RunData) -> None:
-        self._run = run
+        self._run, self._summing_factor = run, run.summing_factor()
         self._scaled = np.zeros(len(run.steps))
         self._is_known = np.zeros(len(run.steps), bool)
         self._names: list[str] = []
@@ -36,7 +39,8 @@ class GradientNorm:
     def values(self) -> np.ndarray:
         """NaN where a gradient held inf or NaN: the rest of it has no meaningful norm."""
         is_sound = self._is_known & ~self._run.nonfinite_gradient
-        return np.where(is_sound, self._scaled / usable_scale(self._run), np.nan)
+        scaled = self._scaled * self._summing_factor
+        return np.where(is_sound, scaled / usable_scale(self._run), np.nan)
 
 
 def update_ratio(update: Measures, weight: Measures) -> np.ndarray:

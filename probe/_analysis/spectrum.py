@@ -33,7 +33,7 @@ class Spectra:
         self.failure = find_failure(run)
         self.sound = sound_steps(run, self.failure)
         self.spoilt_forward = bad_losses(run)
-        """At each step, whether the loss is not finite, or an activation is NaN."""
+        """At each step, whether the loss is not finite, or an activation is, but for a mask."""
         self.scale = usable_scale(run)
         self.tensors: list[Spectrum] = []
         self._unscaling = -scale_exponents(run)
@@ -47,7 +47,15 @@ class Spectra:
         peak = float(peaks.max(initial=0, where=self.sound))
         self.tensors.append(Spectrum(name, early + late, late, peak, bool(track.zeros.any())))
         if role_of(name) is Role.ACTIVATION:
-            self.spoilt_forward |= track.nans > 0
+            self.spoilt_forward |= (track.nans > 0) | self._overflows(track)
+
+    def _overflows(self, activation: Track) -> np.ndarray:
+        infs = activation.infs > 0
+        if self.sound.any() and not infs[self.sound].any():
+            return infs
+        # These are not seen to spoil gradients, so explain no skip.
+        # A mask's are there from the start.
+        return infs & self.sound & ~infs[np.argmax(activation.present)]
 
 
 def noise_in(tensors: list[Spectrum]) -> set[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from probe._analysis.dialects import dialect
 from probe._analysis.failure import find_failure, sound_steps
 from probe._analysis.norms import GradientNorm
 from probe._analysis.pace import Paces
@@ -74,7 +75,7 @@ class Pool:
 
 class Survey:
     def __init__(self, run: RunData) -> None:
-        self.run = run
+        self.run, self.say = run, dialect(run)
         self.format = _format_at_risk(run)
         self.is_prediction = run.compute_dtype != self.format.name
         """True if the model does not compute in `format`."""

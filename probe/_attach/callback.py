@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any
 
 import keras
 
+from probe._attach import frameworks
 from probe._attach.fit import FitWatch
+from probe._core.frameworks import refuse_unless_tensorflow
+from probe._keras import keras_parts
 from probe._recording.options import Activations, Folder, check_options
 from probe._run import Run
-from probe._tf.private import keras_parts
 
 
 class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
@@ -40,7 +43,10 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
         logs: bool = False,
     ) -> None:
         super().__init__()
-        keras_parts.require_tensorflow_backend()
+        if "tf_keras" not in sys.modules:  # otherwise only the model can tell
+            frameworks.instrument_for(backend := keras.backend.backend())
+            if explain:
+                refuse_unless_tensorflow("explain=True", backend)
         self._options = check_options(
             logdir=logdir,
             target=target,
@@ -61,7 +67,6 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
         return self._fit.history(optimizer)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        keras_parts.require_tensorflow_backend(self.model)
         if self._fit is not None:
             self._fit.end()
         if self._fit is None or not self._fit.can_continue(self.model, self.params):

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from probe._attach.session import Session
+from probe._core.frameworks import TENSORFLOW
 from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Cause, Harm, Symptom
+from probe._keras.keras_parts import variable_path
 from probe._scan import scan
-from probe._tf.private.variables import variable_path
 
-_TO_FIND_THE_OP = "record with explain=True, or Probe.watch, to catch the batch and the op."
+_TO_FIND_THE_OP = "on TensorFlow, explain=True or Probe.watch catches the batch and the op."
 
 
 def check_state(session: Session, run: int, model: Any) -> None:
@@ -38,6 +39,19 @@ def check_state(session: Session, run: int, model: Any) -> None:
         _save(session, run, diagnosis("error", "non-finite-variable", cause, why, fix, step=step))
 
 
+def check_model(session: Session, model: Any) -> None:
+    if (run := session.instrument.run_of(model.optimizer)) is not None:
+        check_state(session, run, model)
+
+
+def check_evaluation(session: Session, model: Any, logs: Any) -> None:
+    run = session.instrument.run_of(model.optimizer)
+    with session.instrument.warn.on_failure("check an evaluation"):
+        if run is not None and is_nonfinite(logs):
+            check_state(session, run, model)
+            report_evaluation(session, run)
+
+
 def is_nonfinite(logs: Any) -> bool:
     """Whether an evaluation's loss is."""
     loss = logs.get("loss") if isinstance(logs, Mapping) else np.ravel(logs)[0]
@@ -49,6 +63,8 @@ def report_evaluation(session: Session, run: int) -> None:
         symptom = Symptom(Harm.NON_FINITE, "The loss is inf or NaN in evaluation.")
         why = "Training itself shows no harm."
         fix = "call probe.explain(model, x, y, training=False) on a batch of that data."
+        if session.instrument.framework != TENSORFLOW:
+            fix = "evaluate a batch of that data under jax.debug_nans and jax.debug_infs."
         step = session.pipeline.runs[run].next_step(0)
         cause = Cause(stage="evaluation")
         finding = diagnosis("error", "non-finite", cause, why, fix, symptom=symptom, step=step)

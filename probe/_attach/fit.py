@@ -8,20 +8,20 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tensorflow as tf
-
-from probe._attach.catching.catcher import Catcher
-from probe._attach.evaluation import Evaluation, finish_fit
+from probe._attach import checks, frameworks
 from probe._attach.session import Session
 from probe._attach.train_function import WatchedTrainFunction
 from probe._core.warn import logger
+from probe._keras import keras_parts
+from probe._recording.instrument import Instrument
 from probe._recording.options import Options
 from probe._recording.ring import NO_RUN
 from probe._run import Run
-from probe._tf.instrument import Instrument
-from probe._tf.private import keras_parts
+
+if TYPE_CHECKING:
+    from probe._attach.catching.catcher import Catcher
 
 # A model's Callbacks take turns with one instrument, since a trace serves only its own.
 _instruments: weakref.WeakSet[Instrument] = weakref.WeakSet()
@@ -31,20 +31,24 @@ class FitWatch:
     """`fit`, in its methods, is any object that the callbacks of one fit share."""
 
     def __init__(self, model: Any, options: Options, explains: bool, fit: object) -> None:
+        if explains:
+            keras_parts.require_tensorflow("explain=True", model)
         self.expects_step = False
         self._model, self._fit = model, fit
         traced = getattr(model.train_function, "instruments", [])
         free = (i for i in [*traced, *_instruments] if i not in self._taken(fit))
         self._instrument: Instrument = next(
             (i for i in free if i.model is model and i.serves(options)), None
-        ) or Instrument(model, options, follows_optimizers=True)
+        ) or frameworks.instrument_for(frameworks.of(model))(
+            model, options, follows_optimizers=True
+        )
         _instruments.add(self._instrument)
         self.session = Session(options, self._instrument)
         self.session.pipeline.raises = False  # a fit has a gentler way to stop
-        self._catcher = Catcher(self.session) if explains else None
+        self._catcher: Catcher | None = self.session.new_catcher() if explains else None
         self._function: WatchedTrainFunction | None = None
         self._epoch_figures: tuple[int, dict[str, float]] | None = None
-        self._evaluation: tuple[Evaluation, Callable[[], None]] | None = None
+        self._evaluation: tuple[Any, Callable[[], None]] | None = None
 
     def can_continue(self, model: Any, fit: object) -> bool:
         return model is self._model and self._instrument not in self._taken(fit)
@@ -67,10 +71,9 @@ class FitWatch:
         if self._catcher:
             self._catcher.start()
         with instrument.warn.on_failure("attach to the model"):
-            assert instrument.optimizers is not None
             instrument.recorder.tap_run = NO_RUN
             if keras_parts.has_stock_train_step(model):
-                instrument.recorder.tap_run = instrument.optimizers.run_of(model.optimizer)
+                instrument.recorder.tap_run = instrument.run_for(model.optimizer)
                 self.session.pipeline.begin(instrument.recorder.tap_run)
             function = model.train_function
             if instrument not in getattr(function, "instruments", []):
@@ -115,19 +118,29 @@ class FitWatch:
         return run if run is not None and run in known else known[0]
 
     def begin_evaluation(self) -> None:
-        evaluation = Evaluation(self.session, self._catcher, self._model)
-        self._evaluation = evaluation, evaluation.keep_batches()
+        if self._catcher:
+            from probe._attach.evaluation import Evaluation  # it needs TensorFlow
+
+            evaluation = Evaluation(self.session, self._catcher, self._model)
+            self._evaluation = evaluation, evaluation.keep_batches()
 
     def end_evaluation(self, logs: Any) -> None:
         if self._evaluation:
             (evaluation, stop), self._evaluation = self._evaluation, None
             stop()
             evaluation.conclude(logs)
+        else:
+            checks.check_evaluation(self.session, self._model, logs)
 
     def finish(self) -> None:
         """For a fit that has come to its end."""
         if self._function is not None:
-            finish_fit(self.session, self._catcher, self._model)
+            if self._catcher:
+                from probe._attach.evaluation import finish_fit
+
+                finish_fit(self.session, self._catcher, self._model)
+            else:
+                checks.check_model(self.session, self._model)
             if self.session.options.stop_on_error and self.session.pipeline.errors():
                 logger.error("probe: %s", self.session.pipeline.stop_error())
         self.end()
@@ -142,35 +155,34 @@ class FitWatch:
             self._function = None
         self.session.close()
 
-    def __call__(self, train: Callable[[Any], Any], batches: Any) -> Any:
+    def __call__(self, train: Callable[..., Any], *arguments: Any) -> Any:
         pipeline = self.session.pipeline
         if not self.expects_step:
             self.end()  # the fit ended in an exception, which no callback is told of
-            return train(batches)
+            return train(*arguments)
         self.expects_step = False
         if pipeline.options.stop_on_error and pipeline.errors():
             self._model.stop_training = True
         try:
             logs = (
-                self._catcher.train(self._model, train, batches)
+                self._catcher.train(self._model, train, *arguments)
                 if self._catcher
-                else train(batches)
+                else train(*arguments)
             )
-        except (StopIteration, tf.errors.OutOfRangeError):
-            raise  # the end of an epoch
+        except self._instrument.end_of_data:
+            raise
         except BaseException as error:
             if self._catcher and isinstance(error, Exception):
                 self._catcher.look()
             self.end()
             raise
-        if not self._instrument.recorder.steps_launched:
+        if not (self._instrument.runs or self._instrument.recorder.steps_launched):
             message = "nothing is recorded: train_step uses no Keras optimizer"
             self._instrument.warn("unseen", message)
         return logs
 
     def history(self, optimizer: Any) -> Run:
-        assert self._instrument.optimizers is not None
-        runs, recorded = self._instrument.optimizers.runs, self.session.pipeline
+        runs, recorded = self._instrument.runs, self.session.pipeline
         known = recorded.catch_up(lambda: list(recorded.runs))
         if optimizer is not None and runs.get(optimizer) not in known:
             raise ValueError(f"{optimizer!r} has applied no gradients under this Callback")

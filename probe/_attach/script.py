@@ -7,35 +7,34 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from probe._attach import checks
-from probe._attach.catching.catcher import Catcher
-from probe._attach.evaluation import Evaluation, finish_fit
+from probe._attach import checks, frameworks
 from probe._attach.session import Session
 from probe._recording.options import Options
 from probe._run import Run
 from probe._scaler.loading import import_scalers
-from probe._tf import owners
-from probe._tf.instrument import Instrument
-from probe._tf.private import functions, keras_parts
 
 Method = Callable[..., Any]
 
 
 class ScriptWatch:
-    def __init__(self, options: Options, explains: bool) -> None:
-        self._instrument = Instrument(None, options, follows_optimizers=True)
+    """For the Keras packages on one framework."""
+
+    def __init__(self, framework: str, options: Options, explains: bool) -> None:
+        self._instrument = frameworks.instrument_for(framework)(
+            None, options, follows_optimizers=True
+        )
         self._session = Session(options, self._instrument)
         self._session.open()
-        self._catcher = Catcher(self._session) if explains else None
+        self._catcher = self._session.new_catcher() if explains else None
         if self._catcher:
+            from probe._tf.private import functions
+
             self._catcher.start()
             self._session.patches.add(functions.FUNCTION, "__call__", self._catcher.call_any)
 
     def watch(self, package: ModuleType) -> None:
-        if not keras_parts.is_keras_2(package):
-            keras_parts.require_tensorflow_backend()
         import_scalers(package)  # only the classes that exist by now are watched
-        self._session.watch([package])
+        self._session.watch()
         trainer = next(c for c in package.Model.__mro__ if "make_train_function" in vars(c))
         self._session.patches.add(trainer, "fit", self._fit)
         self._session.patches.add(trainer, "evaluate", self._evaluate)
@@ -48,19 +47,30 @@ class ScriptWatch:
         with self._instrument.warn.on_failure("check the models' state"):
             for run in self._session.pipeline.catch_up(lambda: list(self._session.pipeline.runs)):
                 if (optimizer := self._instrument.optimizer_of(run)) is not None:
-                    for model in owners.models_of(keras_parts.known_variables(optimizer)):
+                    for model in self._instrument.models_of(optimizer):
                         checks.check_state(self._session, run, model)
         self._session.close()
         return [self._session.history(run) for run in sorted(self._session.pipeline.runs)]
 
     def _fit(self, method: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = method(model, *args, **kwargs)
-        finish_fit(self._session, self._catcher, model)
+        if self._catcher:
+            from probe._attach.evaluation import finish_fit
+
+            finish_fit(self._session, self._catcher, model)
+        else:
+            checks.check_model(self._session, model)
         return result
 
     def _evaluate(self, method: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._catcher:
+            logs = method(model, *args, **kwargs)
+            checks.check_evaluation(self._session, model, logs)
+            return logs
+        from probe._attach.evaluation import Evaluation
+
         evaluation = Evaluation(self._session, self._catcher, model)
-        if self._catcher and getattr(model, "optimizer", None) is not None:
+        if getattr(model, "optimizer", None) is not None:
             model.make_test_function()
         stop = evaluation.keep_batches()
         try:

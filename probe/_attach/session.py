@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
+from typing import TYPE_CHECKING
 
+from probe._core.patching import Patches
+from probe._keras import keras_parts
+from probe._recording.instrument import Instrument
 from probe._recording.options import Options
 from probe._recording.pipeline import Pipeline
 from probe._run import Run
-from probe._tf.instrument import Instrument
-from probe._tf.patching import Patches
+from probe._tf.private.names import CATCHING, REPLAY
+
+if TYPE_CHECKING:
+    from probe._attach.catching.catcher import Catcher
 
 
 class Session:
@@ -38,9 +43,24 @@ class Session:
         with self.instrument.warn.on_failure("start recording"):
             recorder.attach(self.pipeline)
 
-    def watch(self, packages: list[ModuleType]) -> None:
-        """Follow the steps of these Keras packages on every thread, until it closes."""
-        self.instrument.intercept(self.patches, packages)
+    def watch(self) -> None:
+        """Follow steps on every thread until it closes, in the Keras packages so far imported."""
+        self.instrument.intercept(self.patches, keras_parts.packages_on(self.instrument.framework))
+
+    def change_instrument(self, kind: type[Instrument]) -> None:
+        """Before anything has been recorded."""
+        old = self.instrument
+        self.instrument = kind(
+            old.model, self.options, optimizer=old.optimizer, recorder=old.recorder
+        )
+        self.patches.remove_all()
+        if self.pipeline.is_open:
+            self.watch()
+
+    def new_catcher(self) -> Catcher | None:
+        from probe._attach.catching.catcher import Catcher  # it needs TensorFlow
+
+        return Catcher(self) if REPLAY.works() and CATCHING.works() else None
 
     def history(self, run: int) -> Run:
         self.pipeline.begin(run)
@@ -53,5 +73,5 @@ class Session:
         self.pipeline.close_soon()
 
     def close(self) -> None:
-        self.close_soon()
+        self.patches.remove_all()
         self.pipeline.close()

@@ -5,33 +5,37 @@ from __future__ import annotations
 import atexit
 import functools
 import itertools
+import sys
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator, Sequence, ValuesView
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-import tensorflow as tf
-
-from probe._attach import checks
-from probe._attach.catching.catcher import Catcher
+from probe._attach import checks, frameworks
 from probe._attach.session import Session
+from probe._core.frameworks import JAX, TENSORFLOW, refuse_unless_tensorflow
+from probe._core.patching import unconverted
+from probe._keras import keras_parts
+from probe._recording.instrument import Instrument
 from probe._recording.options import Activations, Folder, check_options
 from probe._run import Run
-from probe._scan.tensors import dense_values
-from probe._tf.gradients import check_loss, check_loss_scale, name_gradients
-from probe._tf.instrument import Instrument
-from probe._tf.private import keras_parts
-from probe._tf.private.graphs import as_autograph_would, unconverted
+
+if TYPE_CHECKING:
+    from probe._attach.catching.catcher import Catcher
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _CALLS_TO_RECORD = 100  # more than any gradients are accumulated over
-_NO_UPDATE = "weights=True recorded nothing: no Keras optimizer has updated these variables"
+_NO_UPDATE = (
+    "weights=True recorded nothing: no Keras optimizer, and none that `wrap` gave, has updated "
+    "these variables"
+)
 
 
 class Probe:
     """Records a training run, one `record` call a step.
 
-    `model` names the gradients and `optimizer` gives the loss scale; both are optional.
+    `model` names the gradients and `optimizer` gives the loss scale; both are optional, and are
+    Keras's or TensorFlow's. Without them, the first tensors that it is given choose the framework.
 
     logdir: where to keep the run, for `probe.load`.
     target: the format that overflow, underflow and subnormals are counted against.
@@ -67,22 +71,43 @@ class Probe:
             tensorboard=tensorboard,
             weights=weights,
         )
+        framework = frameworks.of(model, optimizer)
+        if framework == JAX and not any(map(keras_parts.backend_of, (model, optimizer))):
+            raise TypeError("for JAX, give Probe no model or optimizer: use its record or wrap")
         if model is not None and not hasattr(model, "trainable_variables"):
             raise TypeError(f"model must be a Keras model or a tf.Module, not {model!r}")
         if optimizer is not None and not hasattr(optimizer, "apply_gradients"):
             raise TypeError(f"optimizer must be a Keras optimizer, not {optimizer!r}")
-        if model is not None:
-            keras_parts.require_tensorflow_backend(model)
-        self._optimizer = optimizer
-        self._instrument = Instrument(model, options, optimizer=optimizer)
-        self._run = self._instrument.recorder.tap_run
-        self._session = session = Session(options, self._instrument)
+        self._is_settled = framework is not None
+        if framework is None and sys.modules.get(TENSORFLOW):
+            framework = TENSORFLOW  # a tape must be seen to open, before any tensor is
+        instrument = frameworks.instrument_for(framework)(model, options, optimizer=optimizer)
+        self._given = [model, optimizer]  # alive until it closes; the instrument only knows them
+        self._run = instrument.recorder.tap_run
+        self._session = session = Session(options, instrument)
         session.open()
         session.pipeline.begin(self._run)
-        session.watch(keras_parts.loaded_packages())
+        session.watch()
         self._catcher: Catcher | None = None
         self._finalizer = weakref.finalize(self, session.close_soon)
         self._finalizer.atexit = False
+
+    @property
+    def _instrument(self) -> Instrument:
+        return self._session.instrument
+
+    def _instrument_for(self, *given: Any) -> Instrument:
+        return self._instrument_of(frameworks.of(*given))
+
+    def _instrument_of(self, found: str | None) -> Any:
+        old = self._instrument
+        if self._is_settled and found not in (None, old.framework):
+            raise TypeError(f"this Probe records {old.framework}; make another for {found}")
+        framework = found or old.framework or frameworks.for_plain_arrays()
+        if framework != old.framework:
+            self._session.change_instrument(frameworks.instrument_for(framework))
+        self._is_settled = True
+        return self._instrument
 
     @unconverted
     def record(
@@ -93,38 +118,45 @@ class Probe:
         loss_scale: Any = None,
         variables: Sequence[Any] | None = None,
     ) -> None:
-        """Record one step. Works eagerly, in a tf.function and under jit_compile.
+        """Record one step. Works eagerly, in a tf.function, and under jit_compile or jax.jit.
 
         `gradients` is a list in the order of the model's trainable variables (or of `variables`),
-        or a dict of name to gradient. Give them as the tape did, still scaled. `loss` is the
-        unscaled loss. `loss_scale` is read from the optimizer unless it is given.
+        a dict of name to gradient, or any of JAX's trees. Give them still scaled. `loss` is the
+        unscaled loss. `loss_scale` is read from a Keras optimizer unless it is given.
         """
-        instrument, owner = self._instrument, "variables="
-        if variables is None and instrument.model is not None:
-            variables, owner = instrument.model.trainable_variables, "the model"
-        if tf.distribute.in_cross_replica_context():
-            raise RuntimeError("call record inside strategy.run, where each replica has gradients")
-        listed = None if variables is None else list(variables)
-        named = name_gradients(gradients, listed, instrument.names[self._run], owner)
-        loss = None if loss is None else check_loss(loss)
-        loss_scale = None if loss_scale is None else check_loss_scale(loss_scale)
-        if not self._is_closed():
-            instrument.record(self._run, named, self._optimizer, loss, loss_scale)
-        else:
+        if isinstance(gradients, Iterator | ValuesView):
+            gradients = list(gradients)
+        instrument = self._instrument_for(gradients, loss)
+        record = instrument.record(gradients, variables, loss, loss_scale)
+        if self._is_closed():
             instrument.warn("closed", "this Probe is closed, so it records no more steps")
+        else:
+            record()
 
     @unconverted
     def tap(self, tensor: T, name: str) -> T:
         """Return `tensor`, and record it and the gradient that flows into it.
 
-        Only a pass under a gradient tape is recorded, so evaluation leaves no trace.
+        Only a pass that is differentiated is recorded, so evaluation leaves no trace.
         """
         if not isinstance(name, str):
             raise TypeError(f"a tap's name must be a string, not {name!r}")
         if keras_parts.is_symbolic(tensor):
             raise TypeError(f"act/{name} is a symbolic Keras tensor; tap it inside a layer's call")
-        dense_values(tensor, f"act/{name}")
-        return tensor if self._is_closed() else self._instrument.tap(tensor, name)
+        instrument = self._instrument_for(tensor)
+        instrument.check_tensor(tensor, f"act/{name}")
+        return tensor if self._is_closed() else instrument.tap(tensor, name)
+
+    def wrap(self, optimizer: Any) -> Any:
+        """Return an optax optimizer like this one, each of whose updates is recorded as a step.
+
+        Its `update` also takes `loss=` (or optax's `value=`) and `loss_scale=`.
+        """
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise TypeError(f"wrap takes an optax optimizer, not {optimizer!r}; use record")
+        from probe._jax.optax_steps import wrapped
+
+        return wrapped(self._instrument_of(JAX), optimizer, self)
 
     def _is_closed(self) -> bool:
         return not (self._session.pipeline.is_open or self._session.pipeline.is_inherited)
@@ -136,16 +168,20 @@ class Probe:
         """
         if not callable(step) or hasattr(step, "train_step"):
             raise TypeError(f"step must be a function or a tf.function, not {step!r}")
+        refuse_unless_tensorflow("Probe.watch", self._instrument_for(step).framework)
+        from probe._tf.private.graphs import as_autograph_would
+
         if self._catcher is None and not self._is_closed():
-            self._catcher = Catcher(self._session)
-            self._catcher.start()
-            atexit.register(self.close)  # the last steps are looked into on closing
+            self._catcher = self._session.new_catcher()
+            if self._catcher:
+                self._catcher.start()
+                atexit.register(self.close)  # the last steps are looked into on closing
         calls = itertools.count()
 
         @unconverted
         @functools.wraps(step, updated=())
         def watched(*args: P.args, **kwargs: P.kwargs) -> T:
-            if self._catcher is None or not tf.executing_eagerly():
+            if self._catcher is None or self._instrument.is_tracing():
                 return as_autograph_would(step)(*args, **kwargs)
             if next(calls) == _CALLS_TO_RECORD and not self._instrument.recorder.steps_launched:
                 self._instrument.warn("unseen", "the watched step does not call record")
@@ -153,13 +189,20 @@ class Probe:
 
         return watched
 
-    def _check(self) -> None:
-        is_live = self._session.pipeline.is_open and tf.executing_eagerly()
-        weights, steps = self._instrument.weights, self._instrument.recorder.steps_launched
-        if is_live and weights and steps and not weights.has_recorded:
-            self._instrument.warn("no update", _NO_UPDATE)
-        if is_live and self._instrument.model is not None:
-            checks.check_state(self._session, self._run, self._instrument.model)
+    def _check(self, *, is_last: bool) -> None:
+        instrument = self._instrument
+        if not self._session.pipeline.is_open or instrument.is_tracing():
+            return
+        # The first step's update may be yet to come.
+        may_wait = not is_last and any(each is not None for each in self._given)
+        has_stepped = instrument.recorder.steps_launched.total() > may_wait
+        if instrument.options.weights and has_stepped and not instrument.has_recorded_weights:
+            instrument.warn("no update", _NO_UPDATE)
+        has_layers = keras_parts.packages_on(instrument.framework)
+        if instrument.options.activations and has_stepped and not has_layers:
+            instrument.warn("no layers", "activations= taps only Keras's layers; call tap instead")
+        if instrument.model is not None:
+            checks.check_state(self._session, self._run, instrument.model)
 
     def logs(self) -> dict[str, float]:
         """`step`, `grad_norm`, `loss_scale` and `skipped_steps`, for a logger of your own.
@@ -172,7 +215,7 @@ class Probe:
         """Every step so far. Waits for the device."""
         if self._catcher:
             self._catcher.look()
-        self._check()
+        self._check(is_last=False)
         return self._session.history(self._run)
 
     def close(self) -> None:
@@ -182,8 +225,9 @@ class Probe:
         if catcher:
             atexit.unregister(self.close)
             catcher.finish()
-        self._check()
+        self._check(is_last=True)
         self._session.close()
+        self._given.clear()
 
     def __enter__(self) -> Probe:
         return self

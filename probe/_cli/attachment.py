@@ -12,9 +12,11 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING
 
+from probe._core.frameworks import refuse_unless_tensorflow
 from probe._core.text import counted
 from probe._core.warn import WarnOnce
 from probe._findings.errors import NumericsError
+from probe._keras import keras_parts
 from probe._recording.options import check_options
 from probe._report.text.report import summary
 from probe._run import data_of
@@ -25,8 +27,9 @@ if TYPE_CHECKING:
     from probe._attach.script import ScriptWatch
 
 _NOTHING = (
-    "nothing was recorded in this process: no Keras optimizer applied gradients in TensorFlow 2. "
-    "A child process is recorded if it keeps the environment, and prints a summary of its own."
+    "nothing was recorded in this process: no Keras optimizer applied gradients in TensorFlow 2 "
+    "or JAX. A child process is recorded if it keeps the environment, and prints a summary of its "
+    "own."
 )
 
 
@@ -36,16 +39,22 @@ class Attachment:
         fields = json.loads(settings)
         self._options = check_options(**fields["options"])
         self._explains, self._first_run = fields["explain"], fields["first_run"]
-        self._watch: ScriptWatch | None = None
+        self._watches: dict[str, ScriptWatch] = {}
         self._warn = WarnOnce()
         self._is_child, self._process, self._has_finished = is_child, os.getpid(), False
 
     def watch(self, package: ModuleType) -> None:
         with self._warn.on_failure(f"attach to {package.__name__}"):
-            self._watch = self._watch or self._start()
-            self._watch.watch(package)
+            if (framework := keras_parts.backend(package)) not in self._watches:
+                self._watches[framework] = self._start(framework)
+            self._watches[framework].watch(package)
 
-    def _start(self) -> ScriptWatch:
+    def _start(self, framework: str) -> ScriptWatch:
+        try:
+            refuse_unless_tensorflow("--explain", framework if self._explains else None)
+        except RuntimeError as refusal:
+            self._has_finished = True
+            sys.exit(f"probe run: {refusal}")
         from probe._attach.script import ScriptWatch
         from probe._recording.pipeline import close_all
 
@@ -55,21 +64,21 @@ class Attachment:
             multiprocessing.util.Finalize(None, self.finish, exitpriority=-sys.maxsize)
         if self._options.stop_on_error:
             _tell_of_a_stop_briefly()
-        return ScriptWatch(self._options, self._explains)
+        return ScriptWatch(framework, self._options, self._explains)
 
     def finish(self) -> None:
         if self._has_finished or os.getpid() != self._process:
             return
         self._has_finished = True
         with self._warn.on_failure("print the summary"):
-            runs = self._watch.finish() if self._watch else []
+            runs = [run for watch in self._watches.values() for run in watch.finish()]
             parts = [summary(data_of(run)) for run in runs]
             if not self._is_child:
                 parts += _pointer(self._options.logdir, self._first_run, len(runs))
             if parts or not self._is_child:
                 origin = f"in child process {self._process}, " * self._is_child
                 _say(origin + ("\n\n".join(parts) or _NOTHING))
-        if self._watch:
+        if self._watches:
             from probe._recording.pipeline import close_all
 
             close_all()

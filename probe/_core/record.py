@@ -34,6 +34,13 @@ def norms_of(squares: np.ndarray) -> np.ndarray:
         return np.hypot.reduce(np.ldexp(np.sqrt(squares), [0, -SQUARES_SHIFT, SQUARES_SHIFT]), -1)
 
 
+def summing_factor(parts: np.ndarray, totals: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """From the norms of what some replicas gave to an all-reduce, and of their `copies` of its
+    result. It is 1 where none was seen."""
+    with np.errstate(all="ignore"):
+        return np.where(parts > 0, totals / np.sqrt(copies) / parts, 1.0)
+
+
 def merge(records: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """One record for each run of records, from one of `starts` to the next."""
     counts, keys, squares = np.split(records, [MIN_KEY, SQUARES], axis=1)
@@ -44,7 +51,12 @@ def merge(records: np.ndarray, starts: np.ndarray) -> np.ndarray:
 def agree(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether they are the same records, but for the rounding of their norms."""
     is_exact = np.array_equal(a[..., :SQUARES], b[..., :SQUARES])
-    return is_exact and np.allclose(norms(a), norms(b), rtol=1e-4, atol=0)
+    return is_exact and norms_agree(norms(a), norms(b))
+
+
+def norms_agree(a: np.ndarray | float, b: np.ndarray | float) -> bool:
+    """A norm's last digits depend on the order of the values."""
+    return np.allclose(a, b, rtol=1e-4, atol=0, equal_nan=True)
 
 
 def extremes(records: np.ndarray, dtype: int) -> tuple[np.ndarray, np.ndarray]:

@@ -16,6 +16,7 @@ class Role(enum.Enum):
     WEIGHT = "weight", False, False, "variable"
     UPDATE = "update", False, False, "the update of"
     OPTIMIZER = "optimizer", False, False, "optimizer state"
+    SUM = "sum", False, False, "tensor"  # not among a run's names
     UNKNOWN = "", False, False, "tensor"  # written by a later version
 
     def __init__(self, prefix: str, is_scaled: bool, is_tapped: bool, noun: str) -> None:
@@ -24,6 +25,10 @@ class Role(enum.Enum):
     def named(self, path: str) -> str:
         return f"{self.prefix}/{path}"
 
+
+PARTS, TOTAL = Role.SUM.named("parts"), Role.SUM.named("total")
+"""All that a replica gave to the all-reduce of its gradients, and all that it got back."""
+STATE = (Role.WEIGHT, Role.UPDATE, Role.OPTIMIZER)
 
 _BY_PREFIX = {role.prefix: role for role in Role}
 

@@ -39,9 +39,9 @@ class Stats:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Stats):
             return NotImplemented
-        # Not the norm, whose last digits depend on the order of the values.
         exact = vars(self).keys() - {"norm"}
-        return all(np.array_equal(getattr(self, key), getattr(other, key)) for key in exact)
+        is_same = all(np.array_equal(getattr(self, key), getattr(other, key)) for key in exact)
+        return is_same and record.norms_agree(self.norm, other.norm)
 
     def __repr__(self) -> str:
         return describe_stats(self)

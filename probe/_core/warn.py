@@ -5,11 +5,16 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 
 logger = logging.getLogger("probe")
-_NOT_THE_USERS = {"probe", "tensorflow", "keras", "tf_keras", "contextlib"}
+_NOT_THE_USERS = {"probe", "tensorflow", "keras", "tf_keras", "jax", "contextlib"}
+
+
+class Unsupported(RuntimeError):
+    """This version of a framework lacks something that probe needs."""
 
 
 def warn(message: str) -> None:
@@ -39,9 +44,27 @@ class WarnOnce:
             warn(message)
 
     @contextlib.contextmanager
-    def on_failure(self, action: str) -> Iterator[None]:
+    def on_failure(self, action: str, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         try:
             yield
+        except but:
+            raise
         except Exception as error:
+            if isinstance(error, Unsupported):
+                return warn_of(error)
+            raise_if_testing(error)
             logger.debug("could not %s", action, exc_info=True)
             self(action, f"could not {action}; training goes on. {type(error).__name__}: {error}")
+
+
+_in_process = WarnOnce()
+
+
+def warn_of(lack: Unsupported) -> None:
+    _in_process(str(lack), str(lack))
+
+
+def raise_if_testing(error: Exception) -> None:
+    """For an error that is about to be swallowed. A disk's is no fault of probe's."""
+    if os.environ.get("PROBE_RAISE") and not isinstance(error, OSError):
+        raise error

@@ -19,7 +19,7 @@ class Finding:
 
     `severity` is "error" (training is being harmed), "warning" (at risk) or "note".
     `step` is the step at which it first showed, where one is known.
-    `verified` is True if the fix was tried on that step, and the harm went away.
+    `verified` is True if the fix was tried on that step, and left it near float32.
     """
 
     severity: Severity

@@ -26,7 +26,7 @@ LOG_KINDS = (
     Kind("damaged-log", _WARNING, "Part of the log is corrupt, or was lost. Fails `--fail-on`"),
     Kind("empty-run", _WARNING, "No step was recorded. Fails `--fail-on`"),
     Kind("missing-replica", _WARNING, "The run's folder has no step of one of its replicas"),
-    Kind("dropped-steps", _WARNING, "Steps came faster than they could be taken from the device"),
+    Kind("dropped-steps", _WARNING, "Steps came faster than they could be written"),
     Kind("unfinished-run", _NOTE, "The log has no end: it is being written, or its writer died"),
 )
 """These are about the record, not the training. They come before all others."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,10 +14,11 @@ import tensorflow as tf
 
 from probe._core.formats import checked_scale
 from probe._core.timing import Estimate, estimate, interleave, timed
+from probe._core.weak import live_instances
+from probe._keras import keras_parts
 from probe._overhead.upkeep import Upkeep
 from probe._overhead.variants import WATCHED, Variants
 from probe._recording.options import Activations, check_options
-from probe._tf.private import keras_parts
 
 _WARM_UP_STEPS, _MIN_ROUNDS = 3, 10
 
@@ -56,7 +56,7 @@ def overhead(
     """
     if not callable(step) or hasattr(step, "train_step"):
         raise TypeError("step must be a function; for a compiled model, pass model.train_on_batch")
-    keras_parts.require_tensorflow_backend(getattr(step, "__self__", step))
+    keras_parts.require_tensorflow("probe.overhead", step, batch)
     seconds, options = checked_scale(seconds, "seconds"), check_options(activations=activations)
     with (
         tempfile.TemporaryDirectory() as logdir,
@@ -93,10 +93,8 @@ def timed_on_device(action: Callable[[], object]) -> Callable[[], float]:
 
 @contextlib.contextmanager
 def _variables_restored() -> Iterator[None]:
-    # By type(), because isinstance would wake lazy proxies.
-    kinds = {kind for kind in set(map(type, gc.get_objects())) if issubclass(kind, tf.Variable)}
     saved = []
-    for variable in [found for found in gc.get_objects() if type(found) in kinds]:
+    for variable in live_instances(tf.Variable):
         with contextlib.suppress(Exception):  # such as one that was never initialised
             value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
             saved.append((variable.handle, value.numpy()))

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from probe._attach.session import Session
+from probe._core.patching import Patches
+from probe._keras import keras_parts
 from probe._recording.options import Options
-from probe._tf.instrument import Instrument, diverted
-from probe._tf.patching import Patches
-from probe._tf.private import functions, graphs, keras_parts
+from probe._tf.instrument import TensorFlowInstrument, diverted
+from probe._tf.private import functions, graphs
 
 Method = Callable[..., Any]
 WATCHED = "watched"
@@ -22,6 +23,7 @@ class Variants:
 
     def __init__(self) -> None:
         self._scratch: Session | None = None
+        self._instrument: TensorFlowInstrument | None = None
         self._users_options: Options | None = None
         self._variant = ""
         self._traces: dict[tuple[str, Any], Any] = {}
@@ -43,7 +45,9 @@ class Variants:
             unwanted: Any = dict(activations=False, stop_on_error=False, tensorboard=None)
             options = dataclasses.replace(self._users_options, **unwanted)
         follows = self._users_options is None
-        instrument = Instrument(None, options, follows_optimizers=follows)
+        self._instrument = instrument = TensorFlowInstrument(
+            None, options, follows_optimizers=follows
+        )
         self._scratch = Session(dataclasses.replace(options, logdir=logdir), instrument)
         self._scratch.open()
         packages = keras_parts.loaded_packages()
@@ -61,9 +65,9 @@ class Variants:
             self._traces[key] = graphs.untraced_copy(function)
         return method(self._traces[key], *args, **kwargs)
 
-    def _divert(self, asked: Instrument, ends_step: bool) -> Instrument | None:
-        scratch = self._scratch.instrument if self._scratch else None
-        is_a_probe = asked.optimizers is None
+    def _divert(self, asked: TensorFlowInstrument, ends_step: bool) -> TensorFlowInstrument | None:
+        scratch = self._instrument
+        is_a_probe = not asked.follows_optimizers
         if is_a_probe and ends_step and asked.recorder.pipeline:
             self._users_options = asked.recorder.pipeline.options
         is_timed = asked is scratch or (is_a_probe and self._users_options is not None)

@@ -25,26 +25,34 @@ class Steps(NamedTuple):
     runs: np.ndarray
     table: np.ndarray
     norms: np.ndarray
-    """Of all of each step's gradients, still scaled."""
+    """Three for each step: of all its gradients, still scaled, and of `PARTS` and `TOTAL`."""
     whole: np.ndarray
     """False for a step that may have lost rows."""
 
 
 class Assembler:
-    """Holds one replica's rows until their step ends."""
+    """Holds one replica's rows until their step ends.
+
+    If a step has been asked for before all its late rows came, it is given again with them.
+    """
 
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
         self._rows, self._tags = np.zeros((0, record.WIDTH), np.int64), np.zeros(0, np.int64)
         self._whole_again: set[int] | None = None  # the threads with a step since rows were lost
+        self._latest: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        """The rows and tags of the last step that each thread has given."""
+        self._restated: set[int] = set()  # the threads whose next step is that one again
 
     def feed(self, taken: ring.Rows, *, is_settled: bool) -> Iterator[Steps]:
-        """`is_settled` if no step is under way, so that no late row is still to come."""
+        """`is_settled` if no step is under way, so that none need be held back for late rows."""
         rows, tags = taken.rows, taken.tags
         if taken.lost_before:
-            self._whole_again = set()
+            self._whole_again, self._latest, self._restated = set(), {}, set()
         elif len(self._tags):
             rows, tags = np.concatenate([self._rows, rows]), np.concatenate([self._tags, tags])
+        if self._sites.has_late_rows:
+            rows, tags = self._with_their_steps(rows, tags)
         meanings, threads = self._sites.tags.take(tags), self._threads(tags)
         is_kept = ~meanings["may_be_absent"]
         is_kept[~is_kept] = rows[~is_kept, record.SIZE] != 0
@@ -52,6 +60,8 @@ class Assembler:
         if self._sites.has_late_rows:
             is_end = self._put_ends_last(rows, tags, threads, is_kept, is_settled)
             meanings = self._sites.tags[tags]
+        if meanings["is_state"].any():
+            is_kept &= ~_superseded(meanings, threads, is_end)
         is_held = is_kept.copy()
         finished = []
         for thread in set(threads[is_end].tolist()):
@@ -60,9 +70,29 @@ class Assembler:
             mine[stop:] = False
             is_held &= ~mine
             chosen = slice(stop) if mine[:stop].all() else mine  # a slice spares a copy
-            finished.append(self._steps(rows[chosen], meanings[chosen], thread))
+            steps = self._steps(rows[chosen], meanings[chosen], thread)
+            steps.table["flags"][:1] |= chunks.RESTATES * (thread in self._restated)
+            self._restated.discard(thread)
+            finished.append(steps)
+            last = np.flatnonzero(mine)[steps.begins[-1] :]
+            if steps.whole[-1]:
+                self._latest[thread] = rows[last], tags[last]
         self._hold(rows[is_held], tags[is_held])
         return iter(finished)
+
+    def _with_their_steps(
+        self, rows: np.ndarray, tags: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Puts a step that has been given in front of its late rows, and notes the thread."""
+        threads, firsts = np.unique(self._threads(tags), return_index=True)
+        for thread in threads[self._sites.tags["follows_end"][tags[firsts]]].tolist():
+            if thread in self._latest:
+                old_rows, old_tags = self._latest.pop(thread)
+                order = np.argsort(self._sites.tags["follows_end"][old_tags], kind="stable")
+                rows = np.concatenate([old_rows[order], rows])
+                tags = np.concatenate([old_tags[order], tags])
+                self._restated.add(thread)
+        return rows, tags
 
     def _put_ends_last(
         self,
@@ -72,7 +102,7 @@ class Assembler:
         is_kept: np.ndarray,
         is_settled: bool,
     ) -> np.ndarray:
-        """Swaps the end of each step with the last of its late rows, in place.
+        """Moves the end of each step behind its late rows, in place.
 
         Marks the ends that no more rows can follow.
         """
@@ -81,16 +111,19 @@ class Assembler:
             mine = np.flatnonzero(is_kept & (threads == thread))
             timely = np.flatnonzero(~meanings["follows_end"][mine])
             ends_step = meanings["ends_run"][mine[timely]] != ring.NO_RUN
-            # Late rows whose step was taken without them would spoil the next.
+            # Late rows whose step was lost would spoil the next.
             owner = np.searchsorted(timely, np.arange(len(mine)), "right")
             is_orphan = meanings["follows_end"][mine] & ~np.append(False, ends_step)[owner]
             is_kept[mine[is_orphan]] = False
-            ends_step[-1:] &= is_settled
-            ends = mine[timely[ends_step]]
-            lasts = mine[np.append(timely[1:], len(mine))[: len(timely)][ends_step] - 1]
+            ends_step[-1:] &= is_settled or bool(meanings["completes"][mine[-1:]].any())
+            lasts = np.append(timely[1:], len(mine))[: len(timely)][ends_step] - 1
+            places = np.arange(len(mine), dtype=float)
+            places[timely[ends_step]] = lasts + 0.5
+            sources = mine[np.argsort(places)]
+            moves = sources != mine
             for column in (rows, tags):
-                column[ends], column[lasts] = column[lasts], column[ends]
-            is_end[lasts] = True
+                column[mine[moves]] = column[sources[moves]]
+            is_end[mine[lasts]] = True
         return is_end
 
     def discard(self, thread: int) -> None:
@@ -115,7 +148,7 @@ class Assembler:
         begins = np.append(0, ends[:-1] + 1)
         table = np.zeros(len(ends), chunks.STEP)
         table["step"] = rows[ends, ring.STEP]
-        table["loss"] = rows[ends, ring.LOSS].view(np.float64)
+        table["loss"] = rows[ends, ring.LOSS].view(np.float64) * meanings["loss_share"][ends]
         table["loss_scale"] = rows[ends, ring.LOSS_SCALE].view(np.float64)
         # One pass over the rows, each of whose fields would otherwise miss the cache by itself.
         tails = np.ascontiguousarray(rows[:, record.NANS :])
@@ -124,11 +157,29 @@ class Assembler:
             tails[:, 0] | tails[:, record.INFS - record.NANS], begins
         )
         table["flags"] = meanings["flags"][ends] | is_spoilt * chunks.NONFINITE_GRADIENT
+        norms = np.zeros((len(ends), 3))
         squares = tails[:, record.SQUARES - record.WIDTH :].view(np.float64)
-        norms = record.norms_of(np.add.reduceat(squares, begins))
+        norms[:, 0] = record.norms_of(np.add.reduceat(squares, begins))
+        if meanings["is_total"].any():
+            squares = rows[:, record.SQUARES :].view(np.float64)
+            for column, kind in enumerate(("is_part", "is_total"), 1):
+                wanted = np.where(meanings[kind][:, None], squares, 0)
+                norms[:, column] = record.norms_of(np.add.reduceat(wanted, begins))
         whole = np.ones(len(ends), bool)
         if self._whole_again is not None:
             whole[0] = thread in self._whole_again
             self._whole_again.add(thread)
         series = np.ascontiguousarray(meanings["series"])
         return Steps(rows, series, begins, ends, meanings["ends_run"][ends], table, norms, whole)
+
+
+def _superseded(meanings: np.ndarray, threads: np.ndarray, is_end: np.ndarray) -> np.ndarray:
+    """Marks each row of state that its step records again, as after a warm-up update."""
+    marks = np.zeros(len(meanings), bool)
+    for thread in np.unique(threads).tolist():
+        mine = threads == thread
+        state = np.flatnonzero(mine & meanings["is_state"])[::-1]
+        keys = np.cumsum(is_end & mine)[state] << 32 | meanings["series"][state]
+        marks[state] = True
+        marks[state[np.unique(keys, return_index=True)[1]]] = False
+    return marks

@@ -21,7 +21,7 @@ from probe._recording.figures import Figures
 from probe._recording.options import Options
 from probe._recording.sites import Sites
 from probe._storage import failure
-from probe._storage.chunks import HAS_LOSS, NONFINITE_GRADIENT
+from probe._storage.chunks import HAS_LOSS, NONFINITE_GRADIENT, RESTATES
 from probe._storage.folder import RunFolder
 from probe._storage.run_data import RunData
 from probe._storage.stream import Stream
@@ -69,12 +69,21 @@ class LiveRun:
     def next_step(self, replica: int) -> int:
         return self._next_step.get(replica, self._options.first_step)
 
+    def level(self, replicas: Iterable[int]) -> int:
+        """Bring these replicas up to the step that the furthest has reached, and give that."""
+        step = max(self._next_step.values(), default=self._options.first_step)
+        self._next_step.update(dict.fromkeys(replicas, step))
+        return step
+
     def writer(self, replica: int) -> StreamWriter:
         if replica not in self._writers:
             logdir = self._options.logdir
             if logdir is not None and not self._writers:
                 self._folder = RunFolder(logdir, self._job(logdir))
             self.figures.expect(replica)
+            self.figures.sees_every_shard = not (
+                self._info.cluster and self._info.about.get("replicas_are_shards")
+            )
             about = {**self._about(), "replica": replica}
             self._writers[replica] = StreamWriter(self._folder, about, self._series, self._warn)
         return self._writers[replica]
@@ -92,25 +101,28 @@ class LiveRun:
     def add(self, replica: int, steps: Steps, mine: np.ndarray) -> None:
         """Take the steps that `mine` marks."""
         every, writer = self._options.every, self.writer(replica)
-        keep = mine & steps.whole & (steps.table["step"] % every == 0)
+        start, numbers = self.next_step(replica), steps.table["step"]
+        is_new = steps.table["flags"] & RESTATES == 0
+        keep = mine & steps.whole & (numbers % every == 0) & (is_new | (numbers == start - 1))
         begins, ends = steps.begins[keep].tolist(), steps.ends[keep].tolist()
         writer.describe(self._about())
         writer.declare(self._info.without_gradient)
-        table = steps.table[keep]
-        writer.add_steps(table, steps.rows, steps.series, begins, ends)
+        writer.add_steps(steps.table[keep], steps.rows, steps.series, begins, ends)
+        if not (mine := mine & is_new).any():
+            return
+        table = steps.table[keep & is_new]
         self.steps += len(table)
-        self.figures.add(replica, table, steps.norms[keep])
+        self.figures.add(replica, table, steps.norms[keep & is_new])
         self._is_alarmed |= bool((table["flags"] & NONFINITE_GRADIENT).any())
         self._note_nonfinite_losses(table)
 
-        start, stop = self.next_step(replica), int(steps.table["step"][mine][-1]) + 1
-        self._next_step[replica] = stop
-        if dropped := len(range(start + -start % every, stop, every)) - len(begins):
+        stop = self._next_step[replica] = int(numbers[mine][-1]) + 1
+        if dropped := len(range(start + -start % every, stop, every)) - len(table):
             writer.add_dropped(dropped)
             self._warn(
                 "dropped",
-                "steps were dropped, because one compiled call ran more of them than the device "
-                "buffer holds; run.dropped counts them. Run fewer steps a call, or pass every=N",
+                "steps were dropped, because they came faster than they could be written; "
+                "run.dropped counts them. Run fewer steps a call, or pass every=N",
             )
 
     def _note_nonfinite_losses(self, table: np.ndarray) -> None:
@@ -129,10 +141,11 @@ class LiveRun:
 
     def save_failure(self, saved: failure.SavedStep) -> None:
         self._first_writer()
-        self.failure, self._failed_step = failure.encode(saved), saved.step
+        self._failed_step = saved.step
         if self._folder:
             with self._warn.on_failure("save the failing step"):
-                self.failure = failure.write(self._folder.stream_path(0).parent, self.failure)
+                self.failure = failure.write(self._folder.stream_path(0).parent, saved)
+        self.failure = self.failure or failure.encode(saved)
 
     def way_back(self) -> str:
         """How to get the last good weights, if they were kept."""

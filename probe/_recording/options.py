@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import importlib.util
 import numbers
 import os
@@ -10,6 +9,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from probe._core import patterns
 from probe._core.formats import target_format
 from probe._core.paths import local_path
 
@@ -32,12 +32,7 @@ class Options:
 def is_tapped(pattern: Activations, layer_name: str) -> bool:
     if isinstance(pattern, bool):
         return pattern
-    if isinstance(pattern, str) and fnmatch.fnmatchcase(layer_name, pattern):
-        return True
-    try:
-        return re.search(pattern, layer_name) is not None
-    except re.error:
-        return False  # a glob, such as "*_relu"
+    return patterns.compiled(pattern, "activations").search(layer_name) is not None
 
 
 def check_options(
@@ -53,6 +48,7 @@ def check_options(
 ) -> Options:
     if not isinstance(activations, bool | str | re.Pattern):
         raise TypeError(f"activations must be True, False or a name pattern, not {activations!r}")
+    is_tapped(activations, "")  # which refuses a pattern that cannot be read
     if tensorboard is not None and importlib.util.find_spec("tensorboard") is None:
         raise ImportError("the tensorboard option needs TensorBoard: pip install tensorboard")
     return Options(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import atexit
 import itertools
+import threading
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from typing import Protocol, TypeVar
 
 from probe._analysis.findings import find
@@ -16,7 +17,7 @@ from probe._findings.finding import Finding, Findings
 from probe._recording.assembly import Assembler
 from probe._recording.live_run import LiveRun
 from probe._recording.options import Options
-from probe._recording.ring import Ring
+from probe._recording.ring import Ring, Rows
 from probe._recording.sites import Sites
 from probe._recording.worker import Worker
 from probe._storage.failure import SavedStep
@@ -24,13 +25,13 @@ from probe._storage.failure import SavedStep
 T = TypeVar("T")
 
 _BATCH_ROWS = 4096  # enough to share the fixed cost of a drain, and a quarter of the smallest ring
-_LONGEST_WAIT = 1.0
+_LONGEST_WAIT, _BETWEEN_LAST_DRAINS = 1.0, 0.05
 # A signal handler's close() may have interrupted code that the thread then waits for, such as a
 # logger. It gives up after this long, and the thread finishes once the handler has returned.
 _CLOSE_PATIENCE, _EXIT_PATIENCE = 10.0, 120.0
 _NO_WAY_BACK = (
-    "The weights from before the harm were not kept. To keep them, pass explain=True to the "
-    "Callback, --explain to probe run, or your step to Probe.watch."
+    "The weights from before the harm were not kept. To keep them, on TensorFlow, pass "
+    "explain=True to the Callback, --explain to probe run, or your step to Probe.watch."
 )
 
 unfinished: set[Pipeline] = set()
@@ -186,6 +187,16 @@ class Pipeline:
 
         self.catch_up(heed)
 
+    def level(self, number: int) -> None:
+        """For a run that moves to other devices, whose rings have not counted its steps."""
+
+        def level() -> None:
+            step = self._run(number).level(self._rings)
+            for ring, _ in self._rings.values():
+                ring.set_step(number, step)
+
+        self.catch_up(level)
+
     def discard_unfinished_step(self, thread: int) -> None:
         def discard() -> None:
             for _, assembler in self._rings.values():
@@ -219,6 +230,11 @@ class Pipeline:
             self._worker.stop_soon()
 
     def close(self, patience: float = _CLOSE_PATIENCE) -> None:
+        if self.is_open:
+            with self._warn.on_failure("wait for the last steps"):
+                for ring, _ in self._rings.values():
+                    if ring.waits_by_thread:  # the drain thread's own wait would miss them
+                        ring.wait()
         if self._worker:
             self._worker.stop(patience)
 
@@ -249,14 +265,14 @@ class Pipeline:
     def _drain(self, *, is_settled: bool = False) -> None:
         for replica, (ring, assembler) in {} if self.is_inherited else self._rings.items():
             with self._warn.on_failure("collect records"):
-                taken = ring.take()
-                if taken.complaint:
-                    self._warn(
-                        "ring", f"could not record a step; training goes on: {taken.complaint}"
-                    )
-                for steps in assembler.feed(taken, is_settled=is_settled):
-                    for number in sorted(set(steps.runs.tolist()) - self._ignored):
-                        self._run(number).add(replica, steps, steps.runs == number)
+                for taken, is_last in _pieces(ring):
+                    if taken.complaint:
+                        self._warn(
+                            "ring", f"could not record a step; training goes on: {taken.complaint}"
+                        )
+                    for steps in assembler.feed(taken, is_settled=is_settled and is_last):
+                        for number in sorted(set(steps.runs.tolist()) - self._ignored):
+                            self._run(number).add(replica, steps, steps.runs == number)
 
     def _review(self, *, everything: bool) -> None:
         with self._warn.on_failure("look for errors"):
@@ -269,10 +285,25 @@ class Pipeline:
             with self._warn.on_failure("write to TensorBoard"):
                 self._follower.update(self.runs, is_last)
 
+    def _await_last_steps(self) -> None:
+        """Drains meanwhile, because a long call may be waiting for just that."""
+
+        def wait() -> None:
+            with self._warn.on_failure("wait for the last steps"):
+                for ring, _ in self._rings.values():
+                    ring.wait()
+
+        waiter = threading.Thread(target=wait, name="probe-wait", daemon=True)
+        try:
+            waiter.start()
+        except RuntimeError:  # Python 3.12 starts no thread while it exits
+            return wait()
+        while waiter.is_alive():
+            self._drain()
+            waiter.join(_BETWEEN_LAST_DRAINS)
+
     def _finish(self) -> None:
-        with self._warn.on_failure("wait for the last steps"):
-            for ring, _ in self._rings.values():
-                ring.wait()
+        self._await_last_steps()
         self._drain(is_settled=True)
         rings, self._rings = self._rings, {}
         with self._warn.on_failure("give back the buffer"):
@@ -284,3 +315,13 @@ class Pipeline:
             for run in self.runs.values():
                 run.close()
         unfinished.discard(self)
+
+
+def _pieces(ring: Ring) -> Iterator[tuple[Rows, bool]]:
+    """What the ring holds now, and whether each piece is the last."""
+    left, is_last = ring.unread(), False
+    while not is_last:
+        taken = ring.take()
+        left -= len(taken.tags)
+        is_last = left <= 0 or not (len(taken.tags) or taken.lost_before)
+        yield taken, is_last

@@ -29,12 +29,14 @@ class Rows(NamedTuple):
 
 
 class Ring(Protocol):
-    """Steps write it without waiting, so a reader that is `capacity` rows late loses the oldest.
+    """Steps wait for its reader only if that is several times `capacity` rows late.
 
     It starts closed, and a closed ring ignores the steps.
     """
 
     capacity: int
+    waits_by_thread: bool
+    """Whether `wait` is sure only of the steps that the calling thread launched."""
 
     def open(self, limits: tuple[int, ...], every: int) -> None: ...
 
@@ -43,7 +45,8 @@ class Ring(Protocol):
 
     def unread(self) -> int: ...
 
-    def take(self) -> Rows: ...
+    def take(self) -> Rows:
+        """The oldest rows. A long backlog comes in pieces."""
 
     def wait(self) -> None:
         """Until the steps that have been launched are in the ring."""

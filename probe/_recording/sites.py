@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from probe._core.roles import PARTS, STATE, TOTAL, Role, role_of
 from probe._recording.ring import NO_RUN
 from probe._storage.writer import SeriesKey
 
@@ -19,8 +20,13 @@ TAG = np.dtype(
         ("ends_run", np.int32),  # NO_RUN for a record
         ("flags", np.uint8),  # of the step that it ends
         ("is_gradient", bool),
+        ("is_state", bool),  # a later one in its step takes its place
+        ("is_part", bool),  # of the replicas' sum
+        ("is_total", bool),
         ("may_be_absent", bool),  # then an empty tensor stands for none
         ("follows_end", bool),  # of the step that it belongs to
+        ("completes", bool),  # no row is expected to follow it in that step
+        ("loss_share", np.float64),  # of the step that it ends
     ]
 )
 
@@ -84,20 +90,39 @@ class Sites:
     def new_tap(self, series: int, lane: int, run: int) -> Site:
         return self.new_part([series], lane, run, follows_end=False)
 
-    def new_part(self, series: Sequence[int], lane: int, run: int, follows_end: bool) -> Site:
-        """For tensors that are not gradients."""
-        tags = [(number, lane, NO_RUN, 0, False, False, follows_end) for number in series]
+    def new_part(
+        self, series: Sequence[int], lane: int, run: int, follows_end: bool, is_last: bool = True
+    ) -> Site:
+        """For tensors that are not gradients. `is_last` unless its step will get more."""
+        tags = self._records(series, lane)
+        tags["follows_end"], tags["completes"][-1:] = follows_end, follows_end and is_last
+        self.has_late_rows |= follows_end
         return Site(self._add(tags), len(tags), run, False, follows_end)
 
     def new_step_end(
-        self, series: Sequence[int], may_be_absent: Sequence[bool], lane: int, run: int, flags: int
+        self,
+        series: Sequence[int],
+        may_be_absent: Sequence[bool],
+        lane: int,
+        run: int,
+        flags: int,
+        loss_share: float = 1.0,
     ) -> Site:
-        pairs = zip(series, may_be_absent, strict=True)
-        records = [(number, lane, NO_RUN, 0, True, optional, False) for number, optional in pairs]
-        first_tag = self._add([*records, (0, lane, run, flags, False, False, False)])
-        return Site(first_tag, len(records), run, True)
+        """A run's loss is the sum of its replicas', each multiplied by its `loss_share`."""
+        records, end = self._records(series, lane), np.zeros(1, TAG)
+        records["may_be_absent"] = may_be_absent
+        end["lane"], end["ends_run"], end["flags"], end["loss_share"] = lane, run, flags, loss_share
+        return Site(self._add(np.concatenate([records, end])), len(records), run, True)
 
-    def _add(self, tags: Sequence[tuple[int, int, int, int, bool, bool, bool]]) -> int:
+    def _records(self, series: Sequence[int], lane: int) -> np.ndarray:
+        tags, names = np.zeros(len(series), TAG), [str(self.series[n][0]) for n in series]
+        tags["series"], tags["lane"], tags["ends_run"] = series, lane, NO_RUN
+        tags["is_gradient"] = [role_of(name) is Role.GRADIENT for name in names]
+        tags["is_state"] = [role_of(name) in STATE for name in names]
+        tags["is_part"], tags["is_total"] = ([n == each for n in names] for each in (PARTS, TOTAL))
+        return tags
+
+    def _add(self, tags: np.ndarray) -> int:
         with self._lock:
             first, self._used = self._used, self._used + len(tags)
             if self._used > len(self.tags):

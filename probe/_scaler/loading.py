@@ -1,4 +1,4 @@
-"""Letting Keras load a model that was saved with the scaler, after a bare `import probe`."""
+"""Letting Keras load a model with the scaler or a plan, after a bare `import probe`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from types import ModuleType
 from typing import Any
 
 import wrapt
+
+from probe._keras import planned
 
 _CLASSES = {
     "keras": ("keras_3", ["LossScaleOptimizer"]),
@@ -29,10 +31,11 @@ def _register(package: ModuleType) -> None:
     if utils := getattr(package, "utils", None):
         for name in _CLASSES[package.__name__][1]:
             utils.get_custom_objects().setdefault(f"probe>{name}", _loader(package, name))
+        planned.register_loader(package)
 
 
 def _loader(package: ModuleType, name: str) -> type:
-    """Stands in for the class, whose module needs TensorFlow, until that registers the real one."""
+    """Stands in for the class, whose module is slow to import, until that registers itself."""
 
     class Loader:
         @staticmethod

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from probe._core import formats
+import numpy as np
+
+from probe._core import formats, record
+from probe._core.frameworks import JAX, framework_of
 from probe._core.stats import Stats, stats_from_records
 from probe._scan.device import is_on_device, scan_on_device
 from probe._scan.host import scan_on_host, stored_values
+from probe._scan.shards import pieces_of
 
 
 def scan(x: Any, *, target: str = "float16", scale: float = 1.0) -> Any:
     """Count what a cast of `x * scale` to `target` would lose, and bin the exponents of `x`.
 
-    `x` is a NumPy or CuPy array, an eager TensorFlow tensor or a DLPack exporter, and gives a
-    `Stats`. A list or dict of them gives a list or dict; None in one stays None.
+    `x` is a NumPy, JAX or CuPy array, an eager TensorFlow tensor or a DLPack exporter, and gives
+    a `Stats`. A list, dict or JAX tree of them gives one of the same shape; None stays None.
     """
+    if _is_jax_tree(x):
+        trees = sys.modules[JAX].tree_util
+        found, shape = trees.tree_flatten_with_path(x)
+        labels = [f"x{trees.keystr(path)}" for path, _ in found]
+        return shape.unflatten(_scan_all([leaf for _, leaf in found], labels, target, scale))
     if isinstance(x, Mapping | list | tuple):
         _refuse_integers(x)
     if isinstance(x, Mapping):
@@ -27,6 +37,16 @@ def scan(x: Any, *, target: str = "float16", scale: float = 1.0) -> Any:
     if x is None:
         raise TypeError("x is None; probe scans floating-point arrays")
     return _scan_all([x], ["x"], target, scale)[0]
+
+
+def _is_jax_tree(x: Any) -> bool:
+    """One that is more than a list or a dict of arrays."""
+    if not sys.modules.get(JAX):
+        return False
+    is_plain = type(x) in (dict, list, tuple)
+    children = (x.values() if isinstance(x, dict) else x) if is_plain else [x]
+    nodes = [child for child in children if child is not None]
+    return not sys.modules[JAX].tree_util.all_leaves(nodes) and framework_of(x) == JAX
 
 
 def _refuse_integers(items: Any) -> None:
@@ -47,14 +67,20 @@ def _refuse_integers(items: Any) -> None:
 
 def _scan_all(items: list[Any], labels: list[str], target: str, scale: float) -> list[Stats | None]:
     limits = formats.limits(target, scale)
-    arrays = {i: stored_values(x, labels[i]) for i, x in enumerate(items) if x is not None}
-    on_device = {i for i, array in arrays.items() if is_on_device(array)}
-    found: dict[int, Stats] = {}
-    for group, scanner in ((arrays.keys() - on_device, scan_on_host), (on_device, scan_on_device)):
-        if indices := sorted(group):
-            records, dtypes = scanner(
-                [arrays[i] for i in indices], [labels[i] for i in indices], limits
-            )
-            stats = stats_from_records(records, dtypes, target, float(scale))
-            found.update(zip(indices, stats, strict=True))
+    owners, arrays = [], []
+    for i, x in enumerate(items):
+        for piece in [] if x is None else pieces_of(stored_values(x, labels[i]), labels[i]):
+            owners.append(i)
+            arrays.append(piece)
+    on_device = np.array([is_on_device(array) for array in arrays], bool)
+    records, dtypes = np.zeros((len(arrays), record.WIDTH), np.int64), np.zeros(len(arrays), int)
+    for group, scanner in ((~on_device, scan_on_host), (on_device, scan_on_device)):
+        if at := np.flatnonzero(group).tolist():
+            given = [arrays[i] for i in at], [labels[owners[i]] for i in at]
+            records[at], dtypes[at] = scanner(*given, limits)
+    present, starts = np.unique(np.array(owners, int), return_index=True)
+    if len(present) < len(owners):
+        records = record.merge(records, starts)
+    stats = stats_from_records(records, dtypes[starts].tolist(), target, float(scale))
+    found = dict(zip(present.tolist(), stats, strict=True))
     return [found.get(i) for i in range(len(items))]

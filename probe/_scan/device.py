@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from probe._core.native import REBUILD, load_module
-from probe._scan.device_view import is_on_device, view_of
+from probe._scan.device_view import is_on_device, views_of
 
 __all__ = ["cuda_status", "is_on_device", "scan_on_device"]
 
@@ -17,7 +17,7 @@ def scan_on_device(
     arrays: list[Any], labels: list[str], limits: tuple[int, ...]
 ) -> tuple[np.ndarray, list[int]]:
     """The arrays' records and dtype codes."""
-    views = [view_of(x, label) for x, label in zip(arrays, labels, strict=True)]
+    views = views_of(arrays, labels)
     try:
         records = _kernels().scan(views, limits)
     except RuntimeError as error:

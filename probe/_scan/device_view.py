@@ -46,9 +46,17 @@ def is_on_device(x: Any) -> bool:
         return _array_interface(x) is not None
 
 
-def view_of(x: Any, label: str) -> View:
+def views_of(arrays: list[Any], labels: list[str]) -> list[View]:
+    # TensorFlow names no stream, and to wait for all would void a graph that is being captured.
+    for device, tf in {x.backing_device: tf for x in arrays if (tf := _tensorflow_of(x))}.items():
+        with tf.init_scope(), tf.device(device):
+            tf.raw_ops.SyncDevice()
+    return [_view_of(x, label) for x, label in zip(arrays, labels, strict=True)]
+
+
+def _view_of(x: Any, label: str) -> View:
     if tf := _tensorflow_of(x):
-        return _from_capsule(tf.experimental.dlpack.to_dlpack(x), label, None)
+        return _from_capsule(tf.experimental.dlpack.to_dlpack(x), label, _LEGACY_STREAM)
     if is_capsule(x):
         return _from_capsule(x, label, None)
     interface = _array_interface(x)

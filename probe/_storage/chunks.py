@@ -19,7 +19,7 @@ MAGIC = b"PROBERUN"
 CHUNK_MARK = b"CHNK"
 
 STEP = np.dtype([("step", "<i8"), ("loss", "<f8"), ("loss_scale", "<f8"), ("flags", "u1")])
-NONFINITE_GRADIENT, OPTIMIZER_SKIPS, HAS_LOSS = 1, 2, 4
+NONFINITE_GRADIENT, OPTIMIZER_SKIPS, HAS_LOSS, RESTATES = 1, 2, 4, 8
 
 _PREFIX = struct.Struct("<4sI")  # the mark, and the checksum of the sizes, notes and steps
 _SIZES = struct.Struct("<5I")  # notes' bytes, steps, series, body's bytes; the body's checksum

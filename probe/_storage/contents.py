@@ -10,6 +10,7 @@ import numpy as np
 
 from probe._core.formats import SOURCES, TARGETS
 from probe._findings.kinds import SEVERITIES
+from probe._storage.chunks import RESTATES
 
 Check = Callable[[Any], bool]
 _MOST = 2**62
@@ -83,10 +84,12 @@ _NOTES: dict[str, Check] = {
 _ABOUT: dict[str, Check] = {
     "target": _one_of(*TARGETS),
     "label": _is_text,
+    "framework": _is_text,
     "compute_dtype": _optional(_is_text),
     "scale_is_measured": _one_of(True, False),
     "layers": _list_of(_tuple_of(_is_text, _is_text)),
     "clips_gradients": _one_of(True, False),
+    "replicas_are_shards": _one_of(True, False),
     "replica": _whole(MOST_REPLICAS),
     "replicas": _whole(MOST_REPLICAS + 1),
 }
@@ -110,6 +113,7 @@ def _check(fields: dict[str, Any], checks: dict[str, Check], source: str) -> Non
             raise ImpossibleContents(source, f"its {key} cannot be {ascii(value)[:80]}")
 
 
-def check_steps(steps: np.ndarray, source: str) -> None:
-    if ((steps < 0) | (steps >= _MOST)).any() or (np.diff(steps) <= 0).any():
+def check_steps(table: np.ndarray, source: str) -> None:
+    steps, is_new = table["step"], table["flags"][1:] & RESTATES == 0
+    if ((steps < 0) | (steps >= _MOST)).any() or (np.diff(steps) < is_new).any():
         raise ImpossibleContents(source, "its steps are out of order or out of range")

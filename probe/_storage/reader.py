@@ -124,7 +124,7 @@ class _Reader:
         self.stream.version = version
 
     def finish(self, name: str) -> Stream:
-        steps = self.stream.step_table()["step"]
+        steps = self.stream.step_table()
         check_steps(steps, name)
         if (lost := self._steps_written - len(steps)) > 0:
             self.stream.dropped += lost

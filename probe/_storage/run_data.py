@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from probe._core import record
 from probe._core.formats import dtype_code
+from probe._core.roles import PARTS, TOTAL, Role, role_of
 from probe._core.stats import History
 from probe._findings.finding import Findings, from_fields
 from probe._storage import chunks
@@ -32,13 +34,14 @@ class RunData:
     """True where the optimizer is one that skips a non-finite step."""
     nonfinite_gradient: np.ndarray
     nonfinite_by_replica: np.ndarray
-    """A row for each of `replicas`."""
+    """A row for each of `replicas`; one for all, where they are the shards of one program."""
 
     def __init__(self, streams: Sequence[Stream]) -> None:
         self.streams = sorted(streams, key=_replica_of)
         about = collections.ChainMap(*(stream.about for stream in self.streams))
         self.target = about.get("target", "float16")
         self.label = about.get("label", "")
+        self.framework = about.get("framework", "tensorflow")
         self.compute_dtype = about.get("compute_dtype")
         self.scale_is_measured = about.get("scale_is_measured", False)
         self.layer_paths = dict(about.get("layers", ()))
@@ -53,14 +56,14 @@ class RunData:
         for index, stream in enumerate(self.streams):
             for number, (name, dtype) in stream.series.items():
                 self._series.setdefault(name, []).append((index, number, dtype))
-        self.names = list(self._series)
+        self.names = [name for name in self._series if role_of(name) is not Role.SUM]
 
         tables = [stream.step_table() for stream in self.streams]
         self.steps = np.unique(np.concatenate([table["step"] for table in tables]))
         self._positions = [np.searchsorted(self.steps, table["step"]) for table in tables]
-        self._merge_step_tables(tables)
+        self._merge_step_tables(tables, about.get("replicas_are_shards", False))
 
-    def _merge_step_tables(self, tables: list[np.ndarray]) -> None:
+    def _merge_step_tables(self, tables: list[np.ndarray], are_shards: bool) -> None:
         count = len(self.steps)
         self.loss, self.loss_scale = np.zeros(count), np.ones(count)
         first_flags, any_flags = np.zeros((2, count), np.uint8)
@@ -75,6 +78,8 @@ class RunData:
             self.loss_scale[at], first_flags[at] = table["loss_scale"], table["flags"]
             any_flags[at] |= table["flags"]
         self.nonfinite_gradient = np.asarray(self.nonfinite_by_replica.any(axis=0))
+        if are_shards:
+            self.nonfinite_by_replica, first_flags = self.nonfinite_gradient[None], any_flags
         self.has_loss = any_flags & chunks.HAS_LOSS != 0
         self.optimizer_skips = any_flags & chunks.OPTIMIZER_SKIPS != 0
         # Keras 3 decides on the first replica's gradients alone. Any other scaler but probe's
@@ -97,6 +102,15 @@ class RunData:
         if not self.has_norms:
             track.norm[:] = np.nan
         return track
+
+    def summing_factor(self) -> np.ndarray:
+        """The norm of the replicas' summed gradient, over that of their gradients side by side."""
+        if PARTS not in self or TOTAL not in self:
+            return np.ones(len(self.steps))
+        totals, copies = self.track(TOTAL).norm, np.zeros(len(self.steps))
+        for positions in self._positions:
+            copies[positions] += 1
+        return record.summing_factor(self.track(PARTS).norm, totals, copies)
 
     def _parts(self, name: str) -> Iterator[Track]:
         for index, number, dtype in self._series[name]:

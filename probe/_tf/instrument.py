@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
-import weakref
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
 
+from probe._core.frameworks import TENSORFLOW
+from probe._core.patching import Patches, unconverted
+from probe._core.roles import PARTS, TOTAL
+from probe._keras import keras_parts
+from probe._recording.instrument import Instrument, Interception, Method
+from probe._recording.names import name_gradients
 from probe._recording.options import Options
-from probe._recording.sites import RunInfo
-from probe._tf import routes
-from probe._tf.gradients import VariableNames
-from probe._tf.layers import LayerTaps
+from probe._scan.tensors import dense_values
+from probe._tf import owners, routes
+from probe._tf.gradients import check_loss, check_loss_scale, dense_gradients, gradient_values
 from probe._tf.optimizers import OptimizerWatch
 from probe._tf.passes import Passes
-from probe._tf.patching import Interceptor, Patches
 from probe._tf.peaks import peaks_of
-from probe._tf.private import graphs, keras_parts, saving
+from probe._tf.private import functions, graphs, names
 from probe._tf.private.loss_scales import loss_scale_of
-from probe._tf.recorder import Recorder
 from probe._tf.scalings import SCALING_METHODS, Scalings
+from probe._tf.sums import Sums
 from probe._tf.taps import Taps
 from probe._tf.weights import WeightWatch
+from probe._tf.writer import Writer
 
-Diversion = Callable[["Instrument", bool], "Instrument | None"]
+Diversion = Callable[["TensorFlowInstrument", bool], "TensorFlowInstrument | None"]
 """Takes the instrument that is asked to record, and whether to end a step.
 
 Gives the one that will, if any.
@@ -47,41 +51,38 @@ def diverted(diversion: Diversion) -> Iterator[None]:
         _diversions.remove(diversion)
 
 
-class Instrument:
-    """With an `optimizer` or not, its one run is written by calls to `record`. If it
-    `follows_optimizers`, it finds their steps by itself, and gives each a run."""
+class TensorFlowInstrument(Instrument):
+    framework = TENSORFLOW
+    end_of_data = (StopIteration, tf.errors.OutOfRangeError)
 
-    def __init__(
-        self,
-        model: Any,
-        options: Options,
-        *,
-        optimizer: Any = None,
-        follows_optimizers: bool = False,
-    ) -> None:
+    def __init__(self, model: Any, options: Options, **settings: Any) -> None:
         routes.requested()
-        activations = options.activations
-        self.model, self.activations, self._optimizer = model, activations, optimizer
+        super().__init__(model, options, **settings)
+        follows = self.follows_optimizers
         self._passes = Passes(self._discard_taps)
-        self.recorder = Recorder(
-            _rows_per_step(model, options),
+        self._writer = Writer(
+            self.recorder,
+            self.rows_per_step(),
             self._passes.before_pass,
-            tells_threads_apart=follows_optimizers and model is None,
+            tells_threads_apart=follows and model is None,
         )
-        self.warn = self.recorder.warn
-        self.scalings = Scalings(self.warn, lambda seen: follows_optimizers or seen is optimizer)
-        self.names: dict[int, VariableNames] = collections.defaultdict(VariableNames)
-        self.weights = WeightWatch(self.recorder, model, self.names) if options.weights else None
-        self._applications = OptimizerWatch(self, records=follows_optimizers)
-        self.optimizers = self._applications if follows_optimizers else None
-        self._taps = Taps(self.recorder, self._passes)
-        self._layers = LayerTaps(self.tap, activations, model)
-        if not follows_optimizers:
-            self.recorder.tap_run = self.recorder.sites.new_run(RunInfo({"label": ""}))
+        self.scalings = Scalings(self.warn, lambda seen: follows or seen is self.optimizer)
+        has_weights = options.weights and names.WEIGHTS.works()
+        self._weights = WeightWatch(self._writer, model, self.names) if has_weights else None
+        self.has_recorded_weights = not has_weights  # so that nothing more is said of them
+        self._applications = OptimizerWatch(self, records=follows)
+        self._sums = Sums(self._write_sum, self.warn)
+        self._latest_runs: dict[int, int] = {}  # by replica
+        self._taps = Taps(self._writer, self._passes)
 
-    def serves(self, options: Options) -> bool:
-        """Whether it adds the ops that these options ask for, and no others."""
-        return (self.activations, bool(self.weights)) == (options.activations, options.weights)
+    def interceptors(self, packages: list[ModuleType]) -> list[Interception]:
+        found = self._passes.interceptors()
+        for package in packages:
+            scalers = keras_parts.optimizer_methods(package, *SCALING_METHODS)
+            found += [(cls, name, self.scalings.scale_loss) for cls, name in scalers]
+            if self.follows_optimizers or self._weights:
+                found += self._applications.interceptors(package)
+        return found
 
     def intercept(
         self,
@@ -89,132 +90,153 @@ class Instrument:
         packages: list[ModuleType],
         applies: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Stand in front of what a step calls, for the calls during which `applies` is true."""
-        found = self._passes.interceptors() + saving.interceptors()
-        for package in packages:
-            scalers = keras_parts.optimizer_methods(package, *SCALING_METHODS)
-            found += [(cls, name, self.scalings.scale_loss) for cls, name in scalers]
-            if self.activations:
-                found.append((package.layers.Layer, "__call__", self._layers.call))
-            if self.optimizers or self.weights:
-                found += self._applications.interceptors(package)
-        for owner, name, interceptor in found:
-            patches.add(owner, name, functools.partial(_when, applies, interceptor))
+        super().intercept(patches, packages, applies)
+        # On any thread, since a loss scaler starts the replicas anew to apply their gradients.
+        for interception in self._sums.interceptors(packages, self._reduces_ours):
+            patches.add(*interception)
 
-    def run_of(self, optimizer: Any) -> int | None:
-        """None if it has none yet."""
-        return self.optimizers.runs.get(optimizer) if self.optimizers and optimizer else None
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
 
-    def optimizer_of(self, run: int) -> Any:
-        followed = list(self.optimizers.runs.items()) if self.optimizers else []
-        return next((optimizer for optimizer, own in followed if own == run), self._optimizer)
+    def check_tensor(self, value: Any, label: str) -> None:
+        dense_values(value, label)
 
-    def new_run(self, optimizer: Any) -> int:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
-        name = getattr(inner, "name", None) or type(inner).__name__
-        taken = [run.about["label"] for run in self.recorder.sites.runs]
-        label = f"{name}#{len(taken) + 1}" if name in taken else name
-        run = self.recorder.sites.new_run(RunInfo({"label": label}))
-        if self.model is None:  # a sweep's runs end one by one
-            weakref.finalize(optimizer, _end_run, weakref.ref(self.recorder), run).atexit = False
-        return run
+    def is_float_tensor(self, value: Any) -> bool:
+        is_tensor = isinstance(value, tf.Tensor | tf.RaggedTensor | tf.SparseTensor)
+        return is_tensor and value.dtype.is_floating
+
+    def models_of(self, optimizer: Any) -> list[Any]:
+        return owners.models_of(keras_parts.known_variables(optimizer))
+
+    def watched_train_step(self, model: Any, around: Callable[[], Any]) -> Method:
+        # A seeded op counts its draws in its trace, and no other trace can take that count over.
+        earlier_steps = _steps_so_far(model) if _has_been_traced(model.train_function) else 0
+        step = model.train_step
+        step = graphs.untraced_copy(step) if functions.is_tf_function(step) else step
+
+        @unconverted
+        def train_step(*args: Any, **kwargs: Any) -> Any:
+            with around(), graphs.reseeded(earlier_steps) as moved:
+                logs = graphs.as_autograph_would(step)(*args, **kwargs)
+            if moved:
+                self.warn(
+                    "seeds",
+                    "this model's step had to be traced again, so its seeded random ops go on with "
+                    "new seeds; for the very same draws, watch from its first fit",
+                )
+            return logs
+
+        return train_step
 
     def record(
+        self, gradients: Any, variables: Sequence[Any] | None, loss: Any, loss_scale: Any
+    ) -> Callable[[], None]:
+        if tf.distribute.in_cross_replica_context():
+            raise RuntimeError("call record inside strategy.run, where each replica has gradients")
+        run, (listed, owner) = self.recorder.tap_run, self.listed_variables(variables)
+        named = dense_gradients(name_gradients(gradients, listed, self.names[run], owner))
+        loss = None if loss is None else check_loss(loss)
+        loss_scale = None if loss_scale is None else check_loss_scale(loss_scale)
+        return functools.partial(self.end_step, run, named, self.optimizer, loss, loss_scale)
+
+    def end_step(
         self,
         run: int,
         gradients: Mapping[str, tf.Tensor | None],
         optimizer: Any,
         loss: Any,
         loss_scale: Any,
+        are_totals: bool = False,
     ) -> None:
+        """`are_totals` if the replicas' gradients have been added up already."""
+        self._latest_runs[graphs.replica_id()] = run
+        with self.warn.on_failure("record the replicas' sum"):
+            self._sums.before_end(gradients.values(), are_totals=are_totals)
         self._passes.note_record()
         if (target := self._target(ends_step=True)) is None:
             return
-        target.recorder.before_writing()
+        target._writer.before_writing()
         with self.warn.on_failure("record a step"), tf.name_scope(graphs.NAME_SCOPE):
-            self._layers.settle_names()
             run = run if target is self else target.recorder.tap_run
-            info = target.recorder.sites.runs[run]
-            if "compute_dtype" not in info.about:
-                info.about = info.about | {
-                    "compute_dtype": keras_parts.compute_dtype(self.model),
-                    "clips_gradients": _clips(optimizer),
-                }
-            if self._layers.paths:
-                info.about = {**info.about, "layers": self._layers.paths}
-            used = self.scalings.take_scale(optimizer)
-            scaling, peaks = loss_scale_of(optimizer), peaks_of(optimizer)
-            if peaks and "scale_is_measured" not in info.about:
-                info.about = {**info.about, "scale_is_measured": True}
-            target.recorder.end_step(
+            self.describe_step(target.recorder, run, optimizer)
+            used, scaling = self.scalings.take_scale(optimizer), loss_scale_of(optimizer)
+            if optimizer is not None and self._passes.is_recorded and self._sums.are_awaited():
+                target.recorder.sites.has_late_rows = True
+            target._writer.end_step(
                 run,
                 gradients,
                 loss,
                 used if loss_scale is None else loss_scale,
                 bool(scaling and scaling.skips),
-                peaks,
+                peaks_of(optimizer),
             )
 
     def before_update(self, optimizer: Any, variables: Sequence[Any]) -> Callable[[], None] | None:
         """Gives what to call after it, if its weights are to be recorded."""
-        if not self.weights or not self._trains_with(optimizer, variables):
+        if not self._weights or not self.trains_with(optimizer, variables):
             return None
-        follows_end = self._passes.is_recorded or bool(self.optimizers)
+        follows_end = self._passes.is_recorded or self.follows_optimizers
         self._passes.note_update()
-        run = self.run_of(optimizer) if self.optimizers else self.recorder.tap_run
+        run = self.run_of(optimizer) if self.follows_optimizers else self.recorder.tap_run
         # Every replica has the same weights.
         if run is None or graphs.replica_id() or self._target(ends_step=False) is not self:
             return None
-        return self.weights.before_update(run, optimizer, variables, follows_end)
+        after_update = self._weights.before_update(run, optimizer, variables, follows_end)
+        self.has_recorded_weights = True
+        return after_update
 
-    def _trains_with(self, optimizer: Any, variables: Sequence[Any]) -> bool:
-        if self.optimizers or self._optimizer is not None:
-            return bool(self.optimizers) or optimizer is self._optimizer
-        own = set(map(id, getattr(self.model, "trainable_variables", variables)))
-        return not own.isdisjoint(map(id, variables))
+    def _reduces_ours(self, optimizer: Any) -> bool:
+        if self.follows_optimizers and not self._passes.is_recorded:
+            return False  # by hand: the optimizer will be given the totals
+        own = list(self.runs) if self.follows_optimizers else [self.optimizer]
+        inner = [getattr(each, "inner_optimizer", None) for each in own]
+        return own == [None] or any(optimizer is each for each in own + inner)
+
+    def _write_sum(self, parts: Sequence[Any], totals: Sequence[Any], before_end: bool) -> None:
+        if self._target(ends_step=False) is not self:
+            return
+        follows_end = not before_end and self._passes.is_recorded
+        if not before_end:
+            self._passes.note_update()
+        replica = graphs.replica_id()
+        named = [
+            (name, gradient_values(gradient, name))
+            for name, gradients in ((PARTS, parts), (TOTAL, totals))
+            for gradient in gradients
+            if gradient is not None and gradient.dtype.is_floating
+        ]
+        run = self._latest_runs.get(replica, self.recorder.tap_run)
+        is_last = not self._weights or replica > 0
+        self._writer.add(run, named, follows_end=follows_end, is_last=is_last)
 
     def tap(self, value: Any, label: Hashable, suffix: str = "") -> Any:
         target = self._target(ends_step=False)
         return target._taps.tap(value, label, suffix) if target else value
 
-    def _target(self, *, ends_step: bool) -> Instrument | None:
+    def _target(self, *, ends_step: bool) -> TensorFlowInstrument | None:
         if graphs.is_saving():
             return None
         target = _diversions[-1](self, ends_step) if _diversions else self
-        pipeline = target and target.recorder.pipeline
-        if pipeline and pipeline.is_inherited:
-            self.warn("fork", "steps in a forked child process are not recorded")
+        if target is None or target.is_in_forked_child():
             return None
         # A trace keeps its ops while no pipeline is open, because one may be later.
-        is_idle = tf.executing_eagerly() and not (pipeline and pipeline.is_open)
-        return None if is_idle else target
+        return target if self.is_tracing() or target.recorder.open_pipeline else None
 
     def _discard_taps(self) -> None:
         if self.recorder.pipeline:
-            self.recorder.pipeline.discard_unfinished_step(self.recorder.thread())
+            self.recorder.pipeline.discard_unfinished_step(self._writer.thread())
 
 
-def _when(
-    applies: Callable[[], bool], interceptor: Interceptor, method: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    return interceptor(method, *args, **kwargs) if applies() else method(*args, **kwargs)
+def _steps_so_far(model: Any) -> int:
+    counter = getattr(model.optimizer, "iterations", None)
+    return 1 + (int(counter) if counter is not None else 0)
 
 
-def _clips(optimizer: Any) -> bool:
-    both = optimizer, getattr(optimizer, "inner_optimizer", None)
-    ways = ("clipnorm", "global_clipnorm", "clipvalue")
-    return any(getattr(each, way, None) is not None for each in both for way in ways)
-
-
-def _end_run(recorder: weakref.ref[Recorder], run: int) -> None:
-    if (alive := recorder()) and alive.pipeline:
-        alive.pipeline.end_run_soon(run)
-
-
-def _rows_per_step(model: Any, options: Options) -> int:
-    try:
-        layers = keras_parts.layers_of(model) if options.activations else None
-        each = 6 if options.weights else 1  # with Adam's two moments, and some statistics
-        return each * len(model.trainable_variables) + 2 * len(layers or ()) + 1
-    except (AttributeError, ValueError):  # no model, or one that is not yet built
-        return 0
+def _has_been_traced(function: Any) -> bool:
+    """Keras 3 has its tf.function within plain functions."""
+    if functions.is_tf_function(function):
+        return function.experimental_get_tracing_count() > 0
+    if hasattr(function, "__wrapped__"):
+        return _has_been_traced(function.__wrapped__)
+    within = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    return any(_has_been_traced(each) for each in within.values() if each is not function)

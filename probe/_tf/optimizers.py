@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import collections
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence, ValuesView
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
+from probe._core.patching import Interceptor, argument
 from probe._core.warn import WarnOnce
+from probe._keras import keras_parts
+from probe._recording.names import VariableNames, name_gradients
 from probe._scan.tensors import is_tensorflow_value
-from probe._tf.gradients import VariableNames, name_gradients
-from probe._tf.patching import Interceptor, argument
-from probe._tf.private import graphs, keras_parts
+from probe._tf.gradients import dense_gradients
+from probe._tf.keeping import Recall
+from probe._tf.private import graphs
 from probe._tf.private.loss_scales import loss_scale_of
 from probe._tf.scalings import Scalings
 
@@ -27,18 +29,23 @@ class Runs(Protocol):
     scalings: Scalings
     names: dict[int, VariableNames]
 
-    def new_run(self, optimizer: Any) -> int: ...
+    def run_for(self, optimizer: Any) -> int: ...
 
-    def record(
-        self, run: int, gradients: dict[str, Any], optimizer: Any, loss: Any, loss_scale: Any
+    def end_step(
+        self,
+        run: int,
+        gradients: dict[str, Any],
+        optimizer: Any,
+        loss: Any,
+        loss_scale: Any,
+        are_totals: bool,
     ) -> None: ...
 
     def before_update(self, optimizer: Any, variables: Sequence[Any]) -> Method | None: ...
 
 
 class _Differentiation(NamedTuple):
-    graph: tf.Graph | None
-    loss: Any
+    loss: Recall
     variables: set[int]
 
 
@@ -59,7 +66,6 @@ class OptimizerWatch:
     """
 
     def __init__(self, owner: Runs, *, records: bool) -> None:
-        self.runs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._owner, self._records = owner, records
         self._callers: dict[tuple[int, int], _Caller] = collections.defaultdict(_Caller)
 
@@ -75,11 +81,6 @@ class OptimizerWatch:
             (cls, name, methods[name]) for cls, name in owners
         ]
 
-    def run_of(self, optimizer: Any) -> int:
-        if optimizer not in self.runs:
-            self.runs[optimizer] = self._owner.new_run(optimizer)
-        return self.runs[optimizer]
-
     def _caller(self) -> _Caller | None:
         if tf.distribute.in_cross_replica_context():
             return None
@@ -93,9 +94,8 @@ class OptimizerWatch:
         if (caller := self._caller()) and isinstance(target, tf.Tensor):
             with self._owner.warn.on_failure("read a tape's sources"):
                 variables = set(map(id, tf.nest.flatten(argument(args, kwargs, 1, "sources"))))
-                caller.differentiations.appendleft(
-                    _Differentiation(graphs.current_graph(), target, variables)
-                )
+                loss = self._owner.scalings.unscaled(target)
+                caller.differentiations.appendleft(_Differentiation(loss, variables))
         return method(tape, *args, **kwargs)
 
     def _unscale(self, method: Method, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,8 +119,11 @@ class OptimizerWatch:
         gradients = variables = None
         if pairs and all(isinstance(pair, Sequence) and len(pair) == 2 for pair in pairs):
             gradients, variables = map(list, zip(*pairs, strict=True))
+        are_totals = bool(kwargs.get("skip_gradients_aggregation")) or not kwargs.get(
+            "experimental_aggregate_gradients", True
+        )
         return self._step(
-            optimizer, gradients, variables, lambda: method(optimizer, *args, **kwargs)
+            optimizer, gradients, variables, lambda: method(optimizer, *args, **kwargs), are_totals
         )
 
     def _step(
@@ -129,12 +132,13 @@ class OptimizerWatch:
         gradients: list[Any] | None,
         variables: list[Any] | None,
         apply: Method,
+        are_totals: bool = False,
     ) -> Any:
         caller = self._caller()
         if not (caller and gradients and variables and _are_gradients(gradients, variables)):
             return apply()
         if self._records:
-            self._record(caller, optimizer, gradients, variables)
+            self._record(caller, optimizer, gradients, variables, are_totals)
         after_update = None
         with self._owner.warn.on_failure("record the weights"):
             after_update = self._owner.before_update(optimizer, variables)
@@ -149,21 +153,27 @@ class OptimizerWatch:
         return result
 
     def _record(
-        self, caller: _Caller, optimizer: Any, gradients: list[Any], variables: list[Any]
+        self,
+        caller: _Caller,
+        optimizer: Any,
+        gradients: list[Any],
+        variables: list[Any],
+        are_totals: bool,
     ) -> None:
         owner, named, loss, scale = self._owner, None, None, None
         with owner.warn.on_failure("read an optimizer's gradients"):
             if (scaling := loss_scale_of(optimizer)) and not scaling.unscales_itself:
                 graph, scaled = caller.before_unscaling.pop(id(optimizer), (None, []))
                 if graphs.is_within(graph) and len(scaled) == len(variables):
-                    gradients = scaled
+                    gradients, are_totals = scaled, False
                 else:
                     scale = 1.0
-            loss = owner.scalings.unscaled(optimizer, _take_loss(caller, variables))
-            run = self.run_of(optimizer)
-            named = name_gradients(gradients, variables, owner.names[run], "the optimizer's list")
+            loss = _take_loss(caller, variables)
+            run = owner.run_for(optimizer)
+            given = name_gradients(gradients, variables, owner.names[run], "the optimizer's list")
+            named = dense_gradients(given)
         if named is not None:
-            owner.record(run, named, optimizer, loss, scale)
+            owner.end_step(run, named, optimizer, loss, scale, are_totals)
 
 
 def _read_list(
@@ -189,8 +199,8 @@ def _are_gradients(gradients: list[Any], variables: list[Any]) -> bool:
 
 def _take_loss(caller: _Caller, variables: list[Any]) -> Any:
     """What was last differentiated with respect to these variables, if it is within reach."""
-    for index, (graph, loss, sources) in enumerate(caller.differentiations):
-        if not sources.isdisjoint(map(id, variables)) and graphs.is_within(graph):
+    for index, (recall, sources) in enumerate(caller.differentiations):
+        if not sources.isdisjoint(map(id, variables)) and (loss := recall()) is not None:
             del caller.differentiations[index]
             return loss
     return None

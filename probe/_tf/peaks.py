@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from probe._core.warn import WarnOnce
 from probe._tf import routes
-from probe._tf.private import graphs, tracing
+from probe._tf.private import graphs, tracing, witness
 from probe._tf.routes import plain
 
 _warn = WarnOnce()
@@ -33,13 +33,20 @@ class Peaks:
         """A float64 magnitude, which is inf if any value is inf or NaN."""
         offered = self._offered.pop(graphs.replica_id(), None)
         if offered and graphs.is_within(offered.graph) and are_same(offered.tensors, tensors):
-            return tf.reduce_max(offered.peaks)
+            return _largest(offered.peaks, tensors)
         if not tensors:
             return tf.zeros([], tf.float64)
         if may_be_native():
             with _warn.on_failure("scan the gradients natively, so plain ops will"):
-                return tf.reduce_max(routes.peaks(tensors, device))
+                with tf.name_scope(graphs.NAME_SCOPE):
+                    peaks = routes.peaks(tensors, device)
+                return _largest(peaks, tensors)
         return tf.reduce_max(plain.peaks(tensors))
+
+
+def _largest(peaks: tf.Tensor, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    witness.note_equivalent(peaks, plain.peaks, list(tensors))
+    return tf.reduce_max(peaks)
 
 
 def peaks_of(optimizer: Any) -> Peaks | None:

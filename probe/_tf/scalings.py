@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from probe._core.patching import argument
 from probe._core.warn import WarnOnce
-from probe._tf.patching import argument
+from probe._core.weak import weakly
+from probe._tf.keeping import Recall, kept, kept_loss
 from probe._tf.private import graphs
 from probe._tf.private.loss_scales import loss_scale_of
 
@@ -16,10 +18,9 @@ SCALING_METHODS = ("scale_loss", "get_scaled_loss")
 
 
 class _Scaling(NamedTuple):
-    graph: tf.Graph | None
-    scale: Any
-    loss: Any
-    scaled_loss: Any
+    scale: Recall
+    loss: Recall
+    scaled_loss: Callable[[], Any]
 
 
 class Scalings:
@@ -37,20 +38,19 @@ class Scalings:
         if self._is_ours(optimizer) and not tf.distribute.in_cross_replica_context():
             with self._warn.on_failure("read the loss scale"):
                 loss = argument(args, kwargs, 0, "loss")
-                scaling = _Scaling(graphs.current_graph(), _scale_now(optimizer), loss, scaled)
+                scaling = _Scaling(kept(_scale_now(optimizer)), kept_loss(loss), weakly(scaled))
                 self._latest[id(optimizer), graphs.replica_id()] = scaling
         return scaled
 
-    def unscaled(self, optimizer: Any, loss: Any) -> Any:
-        """The loss that `optimizer` scaled to give this one; failing that, this one."""
-        scaling = self._latest.get((id(optimizer), graphs.replica_id()))
-        return scaling.loss if scaling and scaling.scaled_loss is loss else loss
+    def unscaled(self, loss: Any) -> Recall:
+        """The loss that an optimizer scaled to give this one; failing that, this one."""
+        found = (each.loss for each in list(self._latest.values()) if each.scaled_loss() is loss)
+        return next(found, None) or kept_loss(loss)
 
     def take_scale(self, optimizer: Any) -> Any:
         scaling = self._latest.pop((id(optimizer), graphs.replica_id()), None)
-        return (
-            scaling.scale if scaling and graphs.is_within(scaling.graph) else _scale_now(optimizer)
-        )
+        scale = scaling.scale() if scaling else None
+        return _scale_now(optimizer) if scale is None else scale
 
 
 def _scale_now(optimizer: Any) -> Any:

@@ -4,25 +4,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from probe._core.roles import Role
+from probe._recording.names import TapName
 from probe._scan.tensors import dense_values
+from probe._tf.gradients import gradient_values
 from probe._tf.passes import Passes
-from probe._tf.private import graphs, keras_parts
+from probe._tf.private import graphs, keras_state
 from probe._tf.private.ordering import after
-from probe._tf.recorder import Recorder
-
-
-class _Name(NamedTuple):
-    role: Role
-    label: Hashable
-    suffix: str
-
-    def __str__(self) -> str:
-        return self.role.named(f"{self.label}{self.suffix}")
+from probe._tf.writer import Writer
 
 
 class _UnderTape:
@@ -42,8 +35,8 @@ class _UnderTape:
 
 
 class Taps:
-    def __init__(self, recorder: Recorder, passes: Passes) -> None:
-        self._recorder, self._passes = recorder, passes
+    def __init__(self, writer: Writer, passes: Passes) -> None:
+        self._writer, self._passes = writer, passes
         self._gates: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
 
     def tap(self, value: Any, label: Hashable, suffix: str = "") -> Any:
@@ -53,25 +46,25 @@ class Taps:
         if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
             return value.with_values(self.tap(value.values, label, suffix))
         self._passes.has_taps = True
-        self._recorder.before_writing()
-        with self._recorder.warn.on_failure("tap a tensor"):
+        self._writer.before_writing()
+        with self._writer.warn.on_failure("tap a tensor"):
             return self._tap(dense_values(value, str(label)), label, suffix)
         return value
 
     def _tap(self, tensor: tf.Tensor, label: Hashable, suffix: str) -> tf.Tensor:
-        add, device = self._recorder.tap_writer(tensor.device)
-        written = add(_Name(Role.ACTIVATION, label, suffix), tensor, self._in_training(device))
+        add, device = self._writer.tap_writer(tensor.device)
+        written = add(TapName(Role.ACTIVATION, label, suffix), tensor, self._in_training(device))
 
         def backward(gradient: Any) -> Any:
-            with self._recorder.warn.on_failure("tap a gradient"):
+            with self._writer.warn.on_failure("tap a gradient"):
                 if gradient is not None and not graphs.in_vectorized_map():
-                    name = _Name(Role.ACTIVATION_GRADIENT, label, suffix)
-                    return _once(add(name, dense_values(gradient, str(name)), None), gradient)
+                    name = TapName(Role.ACTIVATION_GRADIENT, label, suffix)
+                    return _once(add(name, gradient_values(gradient, str(name)), None), gradient)
             return gradient
 
         with after(written):
             result = graphs.with_gradient(tensor, backward)
-        keras_parts.carry_over(tensor, result)
+        keras_state.carry_over(tensor, result)
         return result
 
     def _in_training(self, device: str) -> tf.Tensor | None:

@@ -10,43 +10,43 @@ from typing import Any
 import tensorflow as tf
 
 from probe._core.roles import Role
+from probe._core.weak import WeakAttribute
+from probe._recording.names import VariableNames, is_state
 from probe._tf import owners
-from probe._tf.gradients import VariableNames
 from probe._tf.private.variables import handles_of, optimizer_variables
-from probe._tf.recorder import Recorder, Variables
 from probe._tf.routes.device_ring import Resource
+from probe._tf.writer import Variables, Writer
 
 
 class WeightWatch:
     """With no `model`, it looks for those that each optimizer trains."""
 
-    def __init__(self, recorder: Recorder, model: Any, names: dict[int, VariableNames]) -> None:
-        self.has_recorded = False
-        self._recorder, self._model, self._names = recorder, model, names
+    _model = WeakAttribute()
+
+    def __init__(self, writer: Writer, model: Any, names: dict[int, VariableNames]) -> None:
+        self._writer, self._model, self._names = writer, model, names
         self._state_names: dict[int, VariableNames] = collections.defaultdict(VariableNames)
         self._first_optimizers: dict[int, int] = {}
         self._models: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]]
         self._models = weakref.WeakKeyDictionary()
-        recorder.sites.has_late_rows = True
 
     def before_update(
         self, run: int, optimizer: Any, variables: Sequence[Any], follows_end: bool
     ) -> Callable[[], None]:
         """Gives the call to make after it."""
-        updated = _named(variables, self._names[run], str)
-        statistics: Variables = {}
+        updated = _named([v for v in variables if not is_state(v)], self._names[run], str)
+        rest = list(filter(is_state, variables))
         # Where several optimizers share a run, one records the weights that none of them updates.
         if self._first_optimizers.setdefault(run, id(optimizer)) == id(optimizer):
             given = set(map(id, variables))
-            rest = [v for v in self._untrained(optimizer, variables) if id(v) not in given]
-            statistics = _named(rest, self._names[run], Role.WEIGHT.named)
+            rest += [v for v in self._untrained(optimizer, variables) if id(v) not in given]
+        statistics = _named(rest, self._names[run], Role.WEIGHT.named)
 
         def others() -> Variables:
             state = optimizer_variables(optimizer)  # the first update may build it
             return {**statistics, **_named(state, self._state_names[run], Role.OPTIMIZER.named)}
 
-        record = self._recorder.before_update(run, updated, others(), follows_end)
-        self.has_recorded = True
+        record = self._writer.before_update(run, updated, others(), follows_end)
         return lambda: record(others())
 
     def _untrained(self, optimizer: Any, variables: Sequence[Any]) -> list[Any]:

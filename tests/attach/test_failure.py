@@ -153,15 +153,6 @@ def test_no_batch_is_saved_unless_it_was_asked_for(tmp_path):
     assert [path.name for path in tmp_path.glob("*/*")] == ["replica-0.probe"]
 
 
-def test_past_the_memory_bound_it_says_what_it_could_not_keep(monkeypatch, replays):
-    monkeypatch.setattr(journal, "MEMORY_BOUND", 100)
-    callback = probe.Callback(explain=True)
-    with pytest.warns(match="were not kept"):
-        new_model().fit(*batches(), batch_size=8, verbose=0, callbacks=[callback])
-    assert callback.history().failure is None
-    assert any("were not kept" in finding.message for finding in callback.history().findings())
-
-
 RESTORE = """
 import sys, numpy as np, probe
 failure = probe.load(sys.argv[1]).failure

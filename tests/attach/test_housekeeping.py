@@ -55,8 +55,6 @@ def test_a_finished_trial_is_forgotten(way, tmp_path):
     left = trial()
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     assert eventually(lambda: drain_threads() <= threads)
-    with tf.GradientTape():  # A Probe that another test left open holds the latest tape's frame.
-        pass
     gc.collect()
     gc.collect()
     assert [reference() for reference in left] == [None, None]
@@ -131,7 +129,7 @@ def test_two_models_in_two_threads_keep_their_own_records(way):
     models, barrier = [named_model("left", 1), named_model("right", 3)], threading.Barrier(2)
     callbacks = [[probe.Callback(activations=True)] * (way == "callbacks") for _ in models]
     if "script" in way:
-        script = ScriptWatch(check_options(activations=True), False)
+        script = ScriptWatch("tensorflow", check_options(activations=True), False)
         script.watch(keras)
 
     def train(model, own):
@@ -207,4 +205,67 @@ def test_gradients_that_come_and_go_need_no_new_sites():
     assert np.array_equal(
         [run[name].present for name in sorted(run, key=lambda n: int(n[5:]))], chosen.T
     )
-    assert len(watcher._instrument.recorder._eager[0].sites) == 1
+    assert len(watcher._instrument._writer._eager[0].sites) == 1
+
+
+@pytest.mark.parametrize("way", ["forgotten", "retried in the handler", "kept"])
+def test_an_exception_is_seen_whatever_becomes_of_it(way):
+    watcher, w, kept = probe.Probe(), tf.Variable(1.0), []
+
+    def part(x):
+        with tf.GradientTape() as tape:
+            h = watcher.tap(w * x, "h")
+        if x == 9:
+            raise ValueError
+        return tape, h
+
+    def harmless(x):
+        try:
+            raise KeyError
+        except KeyError as error:
+            kept.append(error)  # and with it this frame, which returns
+        with tf.GradientTape():
+            watcher.tap(w * x, "h")
+
+    try:
+        part(9.0)
+    except ValueError as error:
+        kept += [error] * (way == "kept")
+        if way == "retried in the handler":
+            part(1.0)
+    if way != "retried in the handler":
+        part(1.0)
+    harmless(2.0)
+    given = part(3.0)
+    del given
+    part(4.0)
+    watcher.record([w])
+    history = watcher.history()["act/h"]
+    assert (history.size.tolist(), history.max_abs.tolist()) == ([4], [4])
+
+
+@pytest.mark.parametrize("way", ["probe", "script"])
+def test_nothing_of_the_users_is_held(way):
+    model, optimizer = small_model(policy="float32"), keras.optimizers.SGD()
+
+    def saliency(model, optimizer):
+        image = tf.ones((2, 4))
+        with tf.GradientTape() as tape:
+            tape.watch(image)
+            scores = model(image)
+            scaled = optimizer.scale_loss(scores)
+        return list(map(weakref.ref, (image, tape, scores, tape.gradient(scaled, image))))
+
+    if way == "script":
+        watcher = ScriptWatch("tensorflow", check_options(activations=True), False)
+        watcher.watch(keras)
+    else:
+        watcher = probe.Probe(model, optimizer, activations=True)
+    left = saliency(model, optimizer)
+    gc.collect()
+    assert [reference() for reference in left] == [None] * 4
+    watcher.finish() if way == "script" else watcher.close()
+    left = [weakref.ref(model), weakref.ref(optimizer)]
+    del model, optimizer
+    gc.collect()
+    assert [reference() for reference in left] == [None] * 2

@@ -1,5 +1,6 @@
 import gc
 import threading
+from functools import partialmethod
 
 import keras
 import numpy as np
@@ -8,8 +9,9 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import probe
+from probe._recording.native_ring import NativeRing
 from probe._recording.pipeline import Pipeline
-from probe._tf import recorder
+from probe._tf import writer
 from tests import reference
 from tests.training import MODES, compiled, data, small_model, tape_step, weight_bytes
 
@@ -84,7 +86,8 @@ def test_ordinary_gradients(mode):
     assert "no gradient" in str(run)
     assert np.isnan(run.loss[0])
     assert run.loss_scale[0] == 1
-    for name, x in dict(rows=values, ragged=values, one=values[0, 0], nil=values[:0]).items():
+    summed = np.stack([values[0] + values[1], values[2]])
+    for name, x in dict(rows=summed, ragged=values, one=values[0, 0], nil=values[:0]).items():
         reference.assert_matches(run[f"grad/{name}"], x, step=0)
         assert run[f"grad/{name}"].present[0]
 
@@ -143,7 +146,7 @@ def test_every_nth_step(mode, route, monkeypatch):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("steps_per_call", [1, 10])
 def test_no_step_is_dropped_even_if_the_drain_thread_starves(mode, steps_per_call, monkeypatch):
-    monkeypatch.setattr(recorder, "capacity_for", lambda rows: 64)
+    monkeypatch.setattr(writer, "capacity_for", lambda rows: 64)
     monkeypatch.setattr(Pipeline, "is_due", lambda pipeline: False)
     watcher = probe.Probe()
     inner = compiled(lambda i: watcher.record([tf.cast(i + 1, tf.float32)] * 2), mode)
@@ -160,10 +163,24 @@ def test_no_step_is_dropped_even_if_the_drain_thread_starves(mode, steps_per_cal
     assert run["grad/1"].max_abs.tolist() == list(range(1, 301))
 
 
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_one_call_of_many_steps_drops_none(mode, monkeypatch):
+    monkeypatch.setattr(writer, "capacity_for", lambda rows: 4096)
+    watcher = probe.Probe()
+
+    def many():
+        for i in tf.range(5000):
+            watcher.record([tf.cast(i, tf.float32)] * 9)
+
+    compiled(many, mode)()
+    assert watcher.history()["grad/8"].max_abs.tolist() == list(range(5000))
+
+
 @pytest.mark.parametrize("route", ["op", "plain"])
 def test_steps_that_cannot_be_kept_are_counted(route, monkeypatch):
     monkeypatch.setenv("PROBE_ROUTE", route)
-    monkeypatch.setattr(recorder, "capacity_for", lambda rows: 64)
+    monkeypatch.setattr(NativeRing, "open", partialmethod(NativeRing.open, is_drained=False))
+    monkeypatch.setattr(writer, "capacity_for", lambda rows: 64)
     watcher = probe.Probe()
 
     @tf.function(jit_compile=True)
@@ -204,7 +221,8 @@ def test_bad_input_is_named_and_loses_nothing():
 
 
 def test_a_fault_of_our_own_warns_once_and_training_goes_on(monkeypatch):
-    monkeypatch.setattr(recorder.Recorder, "end_step", lambda *arguments: 1 / 0)
+    monkeypatch.delenv("PROBE_RAISE")
+    monkeypatch.setattr(writer.Writer, "end_step", lambda *arguments: 1 / 0)
     model, optimizer = small_model(), keras.optimizers.SGD()
     step = tape_step(model, optimizer, probe.Probe(model))
     with pytest.warns(match="could not record a step.*ZeroDivisionError") as caught:
@@ -218,6 +236,7 @@ def test_closing_or_forgetting_a_probe_leaves_nothing_behind():
         (keras.layers.Layer, "__call__"),
         (keras.optimizers.LossScaleOptimizer, "scale_loss"),
     ]
+    gc.collect()  # an earlier test's Probe may still stand in front of them
     before, threads = [getattr(*method) for method in methods], set(threading.enumerate())
     closed, forgotten = probe.Probe(activations=True), probe.Probe(activations=True)
     step = tf.function(lambda: closed.record([tf.ones(1)]))
@@ -227,6 +246,7 @@ def test_closing_or_forgetting_a_probe_leaves_nothing_behind():
     del forgotten
     gc.collect()
     for thread in set(threading.enumerate()) - threads:
+        thread._started.wait(60)  # one that is being started is listed too
         thread.join(60)
         assert not thread.is_alive()
     assert [getattr(*method) for method in methods] == before

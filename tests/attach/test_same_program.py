@@ -51,9 +51,7 @@ def live(k, actions, folder, new_callback):
         "evaluate": lambda: model.evaluate(*data(), verbose=0),
         "batch": lambda: model.train_on_batch(*data(8)),
         "freeze": freeze,
-        # A power of two: unwatched, TensorFlow multiplies SGD's rate into the gradient of gamma
-        # in another order, which with any other rate can change the last bit.
-        "compile": lambda: model.compile(k.optimizers.SGD(2**-7), "mse"),
+        "compile": lambda: model.compile(k.optimizers.SGD(0.01), "mse"),
         "save": lambda: model.save_weights(folder / "model.weights.h5"),
     }
     for action in actions:
@@ -95,13 +93,54 @@ def test_each_callback_gets_its_own_options_from_one_trace(k):
     assert [run[run.names[-2]].overflow.any() for run in runs] == [True, False, True]
 
 
-def test_a_retrace_that_restarts_seeded_ops_is_owned_up_to():
-    tf_keras.utils.set_random_seed(0)
-    model = tf_keras.Sequential([tf_keras.layers.Dense(1), tf_keras.layers.Dropout(0.5)])
-    model.compile("sgd", "mse")
-    model.fit(*data(), verbose=0)
-    with pytest.warns(match="had to be traced again"):
-        model.fit(*data(), verbose=0, callbacks=[probe.Callback()])
+@both
+def test_a_step_that_is_traced_again_repeats_no_draw(k):
+    def draws():
+        seen = []
+
+        class Noise(k.layers.Layer):
+            def call(self, x, training=False):
+                if training:
+                    note = lambda noise: seen.append(float(noise))  # noqa: E731
+                    tf.numpy_function(note, [tf.random.uniform([])], [])
+                return x
+
+        k.utils.set_random_seed(0)
+        model = k.Sequential([k.Input((4,)), k.layers.Dense(1), Noise()])
+        model.compile("sgd", "mse", jit_compile=False)
+        model.fit(*data(), batch_size=16, verbose=0)
+        for activations in (False, True):
+            with pytest.warns(match="go on with new seeds"):
+                callback = probe.Callback(activations=activations)
+                model.fit(*data(), batch_size=16, verbose=0, callbacks=[callback])
+        return seen
+
+    first = draws()
+    assert len(set(first)) == len(first) == 6
+    assert draws() == first
+
+
+@both
+@pytest.mark.parametrize("options", [{}, dict(activations=True, weights=True)], ids=str)
+def test_no_last_bit_changes(k, options):
+    """Unwatched, TensorFlow regroups chains of products and of sums."""
+
+    def weights(*callbacks):
+        k.utils.set_random_seed(0)
+        layers, x = k.layers, k.Input((4,))
+        h = layers.LayerNormalization()(layers.Dense(32, kernel_regularizer="l2")(x))
+        shared = layers.Dense(32, kernel_regularizer="l1")
+        for _ in range(2):
+            h = layers.Add()([h, layers.Rescaling(0.3, 0.1)(shared(h))])
+        for _ in range(4):
+            h = h + layers.Activation("gelu")(layers.Dense(32)(layers.LayerNormalization()(h)))
+        h = layers.Rescaling(0.7)(layers.BatchNormalization()(h))
+        model = k.Model(x, layers.Dense(1)(h))
+        model.compile(k.optimizers.SGD(0.01), "mse", jit_compile=False)
+        model.fit(*data(), batch_size=8, shuffle=False, verbose=0, callbacks=list(callbacks))
+        return weight_bytes(model)
+
+    assert weights(probe.Callback(**options)) == weights()
 
 
 Update = collections.namedtuple("Update", "gradient variable")
@@ -159,6 +198,8 @@ for folder in sys.argv[1:]:
     loaded = tf.saved_model.load(folder)
     loaded.step(tf.ones(2))
     loaded.signatures["serving_default"](tf.ones(2))
+    for function in (loaded.concrete, loaded.listed[0], loaded.caller):
+        function(tf.ones(2))
     print(*loaded.v.numpy())
 assert "probe" not in sys.modules
 """
@@ -180,19 +221,29 @@ def test_a_saved_step_runs_without_probe(tmp_path):
         module.step = tf.function(step, jit_compile=jit)
         module.step(tf.ones(2))
         signature = module.step.get_concrete_function(tf.ones(2))
-        tf.saved_model.save(module, tmp_path / str(jit), signatures=signature)
+        concrete = module.concrete = tf.function(step).get_concrete_function(tf.ones(2))
+        module.listed = [tf.function(lambda x: module.step(x)).get_concrete_function(tf.ones(2))]
+        module.caller = tf.function(lambda x: concrete(x), [tf.TensorSpec([2])])
+        tf.saved_model.save(module, tmp_path / f"open {jit}", signatures=signature)
         module.step(tf.ones(2))
+        watcher.close()
+        tf.saved_model.save(module, tmp_path / f"closed {jit}", signatures=signature)
         return watcher.history()["act/h"].size.tolist()
 
     assert save(jit=False) == save(jit=True) == [2, 2]
-    assert python("-c", LOAD, *tmp_path.iterdir()).stdout.split() == ["0.0", "1.0"] * 2
+    printed = python("-c", LOAD, *sorted(tmp_path.iterdir())).stdout.split()
+    assert printed == ["-4.0", "-3.0"] * 2 + ["-3.0", "-2.0"] * 2
 
 
 OTHER_BACKEND = """
 import keras, probe
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
-for use in (probe.Callback, lambda: probe.Probe(model), lambda: probe.explain(model, [[1, 2]])):
+for use in (
+    lambda: probe.Callback(explain=True),
+    lambda: probe.plan(model, [[1, 2]]),
+    lambda: probe.explain(model, [[1, 2]]),
+):
     try:
         use()
     except RuntimeError as error:
@@ -200,6 +251,6 @@ for use in (probe.Callback, lambda: probe.Probe(model), lambda: probe.explain(mo
 """
 
 
-def test_another_backend_is_refused_at_once():
+def test_a_replay_on_another_backend_is_refused_at_once():
     lines = python("-c", OTHER_BACKEND, KERAS_BACKEND="jax").stdout.splitlines()
-    assert ["needs Keras's TensorFlow backend" in line for line in lines] == [True] * 3
+    assert ["only with TensorFlow for now, not with jax" in line for line in lines] == [True] * 3

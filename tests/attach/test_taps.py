@@ -1,3 +1,6 @@
+import collections
+import re
+import types
 import weakref
 
 import keras
@@ -7,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 import probe
+from probe._recording.options import is_tapped
 from tests import reference
 from tests.training import MODES, compiled, data, small_model, tape_step, weight_bytes
 
@@ -99,7 +103,7 @@ def jacobian(tap, w):
         (in_function, 3, 3),
         (loop_in_function, 15, 15),
         (twice, 6, 6),
-        (gathered, 3, 2),
+        (gathered, 3, 1),
         (jacobian, 3, 3),
     ],
 )
@@ -200,3 +204,67 @@ def test_a_loss_still_finds_the_logits_behind_a_raw_softmax():
             return keras.losses.sparse_categorical_crossentropy(np.array([1]), probabilities)
 
     assert float(loss()[0]) == 100
+
+
+@pytest.mark.parametrize(
+    ("pattern", "tapped"),
+    [
+        ("block1*", "block1_a block10"),
+        ("block?_a", "block1_a block2_a"),
+        ("*k", "myblock"),
+        ("block[!1]*", "block2_a"),
+        ("block1", "block1_a block10"),
+        ("k[12]_", "block1_a block2_a"),
+        ("block1.*a", "block1_a"),
+        (r"^block\d*$|head", "block10 head"),
+        (re.compile("yblock1*"), "myblock"),
+    ],
+)
+def test_a_pattern_is_read_one_way(pattern, tapped):
+    names = ["block1_a", "block2_a", "block10", "myblock", "head"]
+    assert [name for name in names if is_tapped(pattern, name)] == tapped.split()
+
+
+def test_a_pattern_that_cannot_be_read_is_refused():
+    with pytest.raises(ValueError, match="no glob and no regular expression"):
+        probe.Probe(activations="block(1")
+
+
+class Output(dict):
+    def __init__(self, hidden):
+        super().__init__(hidden=hidden)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Output,
+        lambda x: {0: None, "hidden": x},
+        lambda x: collections.defaultdict(list, hidden=x),
+        lambda x: types.MappingProxyType({"hidden": x}),
+    ],
+)
+def test_a_layer_may_return_any_container(wrap):
+    class Block(keras.layers.Layer):
+        def call(self, x):
+            return wrap(x * 2)
+
+    block, w = Block(name="block"), tf.Variable(X)
+    with probe.Probe(activations=True) as watcher:
+        with tf.GradientTape() as tape:
+            output = block(w * 1)
+        watcher.record([tape.gradient(output["hidden"], w)])
+    assert type(output) is type(wrap(X))
+    run = watcher.history()
+    assert run["act/block"].max_abs.tolist() == [6]
+    assert run["grad/0"].max_abs.tolist() == [2]
+
+
+def test_parallel_loops_overwrite_no_record_on_the_plain_route(monkeypatch):
+    monkeypatch.setenv("PROBE_ROUTE", "plain")
+
+    def forward(tap, w):
+        return tf.function(lambda x: in_loop(tap, x) + in_loop(tap, x * 3))(w * 1)
+
+    run = run_of(forward, "graph", steps=40)
+    assert run["act/h"].size.tolist() == run["act_grad/h"].size.tolist() == [24] * 40

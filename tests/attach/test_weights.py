@@ -10,8 +10,8 @@ import tf_keras
 
 import probe
 from probe._attach.script import ScriptWatch
+from probe._keras.keras_parts import variable_path
 from probe._recording.options import check_options
-from probe._tf.private.variables import variable_path
 from tests.training import MODES, compiled, data, small_model, tape_step, weight_bytes
 
 pytestmark = pytest.mark.filterwarnings("error:probe")
@@ -89,7 +89,7 @@ def test_fit_records_them_and_trains_the_same(k, way, monkeypatch):
     unwatched = fit()
     monkeypatch.setenv("PROBE_ROUTE", "plain" if way == "plain" else "op")
     if way == "script":
-        script = ScriptWatch(check_options(weights=True), False)
+        script = ScriptWatch("tensorflow", check_options(weights=True), False)
         script.watch(k)
         truth, (run,) = fit(), script.finish()
     else:
@@ -112,15 +112,43 @@ def test_an_update_goes_to_the_last_of_the_steps_that_it_sums():
     assert run["weight/w"].norm[run["weight/w"].present].tolist() == [2, 5]
 
 
-def test_an_update_whose_step_has_been_read_spoils_no_other():
-    w, optimizer = tf.Variable([1.0], name="w"), keras.optimizers.SGD(1.0)
-    with probe.Probe(weights=True) as watcher:
-        for step in range(3):
-            watcher.record([tf.ones(1)], variables=[w])
-            if step == 1:
-                watcher.history()
-            optimizer.apply([tf.ones(1)], [w])
-    assert watcher.history()["weight/w"].size.tolist() == [1, 0, 1]
+@pytest.mark.parametrize("every", [1, 2])
+def test_looking_anywhere_in_a_step_loses_nothing(every, tmp_path):
+    rng, variables = np.random.default_rng(0), [tf.Variable([0.0], name=name) for name in "vw"]
+    optimizers, steps = [keras.optimizers.SGD(1.0) for _ in variables], np.arange(0, 30, every)
+    model = tf.Module()
+    model.parts = variables
+    with probe.Probe(model, weights=True, every=every, logdir=tmp_path) as watcher:
+        for step in range(30):
+            watcher.record([tf.ones(1)] * 2, variables=variables, loss=1.0)
+            for optimizer, variable in zip(optimizers, variables, strict=True):
+                if (chance := rng.random()) < 0.3:
+                    watcher.logs()
+                elif chance < 0.7:
+                    assert watcher.history().steps[-1] == step - step % every
+                optimizer.apply([tf.ones(1)], [variable])
+    for run in (watcher.history(), probe.load(tmp_path)):
+        assert (run.steps.tolist(), run.dropped, run.damage) == (steps.tolist(), 0, [])
+        assert set(run.loss) == {1}
+        for name in ("grad/v", "update/w", "weight/v", "weight/w"):
+            assert run[name].histogram.sum(1).tolist() == [1] * len(steps)
+            assert np.array_equal(run[name].max_abs, steps * ("weight" in name) + 1)
+
+
+@pytest.mark.parametrize("order", ["record first", "apply first"])
+def test_a_warm_up_update_doubles_no_row(order):
+    model, optimizer = small_model(policy="float32"), keras.optimizers.Adam()
+    variables = model.trainable_variables
+    with probe.Probe(model, optimizer, weights=True) as watcher:
+        optimizer.apply([tf.zeros_like(v) for v in variables], variables)
+        truth = Truth(model, optimizer)
+        for _ in range(2):
+            step = tape_step(model, optimizer, watcher if order == "record first" else None)
+            _, gradients = step(*data())
+            if order == "apply first":
+                watcher.record(gradients)
+            truth.note()
+    truth.check(watcher.history())
 
 
 def test_updates_made_by_hand_are_said_to_be_unseen():
@@ -158,4 +186,32 @@ def test_a_loop_gets_the_latest_figures():
         watcher.record([tf.constant([np.inf])], loss_scale=8.0)
         assert np.isnan(watcher.logs()["grad_norm"])
         watcher.record([tf.constant([12.0]), tf.constant([16.0])], loss_scale=4.0)
-        assert watcher.logs() == {"step": 1, "grad_norm": 5, "loss_scale": 4, "skipped_steps": 0}
+        assert watcher.logs() == {"step": 1, "grad_norm": 5, "loss_scale": 4, "skipped_steps": 1}
+
+
+def logged_and_applied(model, x, y, jit=False):
+    model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=jit)
+    variables = [v for v in model.trainable_weights if v.name in ("embeddings", "kernel", "bias")]
+    before, callback = [v.numpy() for v in variables], probe.Callback(logs=True, weights=True)
+    (logged,) = model.fit(x, y, verbose=0, callbacks=[callback]).history["grad_norm"]
+    changes = [np.linalg.norm(v.numpy() - old) for v, old in zip(variables, before, strict=True)]
+    for role in ("grad/", "update/"):
+        paths = [name.removeprefix(role) for name in callback.history() if name.startswith(role)]
+        assert paths == [v.path for v in variables]
+    return logged, pytest.approx(np.linalg.norm(changes), rel=1e-3)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_repeated_rows_add_up_in_the_norm(jit):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((16,), dtype="int32"), keras.layers.Embedding(99, 4)])
+    ids = np.random.default_rng(0).integers(0, 5, (8, 16))
+    logged, applied = logged_and_applied(model, ids, np.ones((8, 16, 4)), jit)
+    assert logged == applied
+
+
+def test_the_state_of_a_float8_layer_is_no_gradient():
+    model = small_model(policy="float32")
+    model.quantize("float8")
+    logged, applied = logged_and_applied(model, *data())
+    assert logged == applied

@@ -9,13 +9,13 @@ from sklearn.datasets import load_digits
 from tests.cases.case import Case, scaled, seeded
 
 
-def logits_as_probs(variant):
+def logits_as_probs(variant, seed=1):
     """Logits go to a loss that expects probabilities; in float16 log's gradient overflows.
 
     Variants: broken, fixed, float32, loss_scale_only, cast_only.
     """
     fixed = variant == "fixed"
-    with seeded("float32" if variant == "float32" else "mixed_float16", seed=1):
+    with seeded("float32" if variant == "float32" else "mixed_float16", seed=seed):
         model = keras.Sequential(
             [
                 keras.Input((64,)),

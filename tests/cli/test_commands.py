@@ -27,6 +27,6 @@ def test_the_doctor_names_the_routes_and_the_instruction_set(capsys):
 
 def test_without_tensorflow_the_remedy_is_given():
     code = "import sys; sys.modules['tensorflow'] = None; from probe._cli.main import main; "
-    done = python("-c", code + "main(['doctor']); import probe; probe.Probe", check=False)
+    done = python("-c", code + "main(['doctor']); import probe; probe.explain", check=False)
     assert "pip install tensorflow" in done.stdout
-    assert "probe.Probe needs TensorFlow" in done.stderr
+    assert "probe.explain needs TensorFlow" in done.stderr

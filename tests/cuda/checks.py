@@ -47,6 +47,17 @@ def extremes_in_any_position(backend):
     compare(backend, arrays)
 
 
+def one_rare_value_among_common_ones(backend):
+    # The kernel branches for a thread's whole load, and must count its neighbours as before.
+    rng, arrays = np.random.default_rng(8), []
+    for dtype in SOURCES:
+        for rare in (np.nan, -np.inf, 500.0):
+            x = sample(rng, "half-zero", TILE_BYTES // dtype.itemsize, dtype)
+            x[rng.choice(x.size, 64, replace=False)] = rare
+            arrays.append(x)
+    compare(backend, arrays, "float8_e4m3fn")
+
+
 def tensors_ending_around_a_tile(backend):
     rng = np.random.default_rng(1)
     arrays = [
@@ -111,6 +122,7 @@ VALUE_CHECKS = [
     every_16_bit_pattern,
     rounding_edges,
     extremes_in_any_position,
+    one_rare_value_among_common_ones,
     tensors_ending_around_a_tile,
     empty_and_scalar_tensors,
     a_thousand_tensors,

@@ -1,23 +1,22 @@
 """The GPU's ring, on the stand-in driver. scenarios.py runs these."""
 
-import ctypes
+from types import SimpleNamespace
 
 import numpy as np
 
+from bench.gpu.contenders import Contender, ring_contender
+from bench.gpu.race import race
+from bench.gpu.workloads import Workload
 from probe._core import formats, record
-from probe._core.native import library_path, load_module
+from probe._core.native import load_module
 from probe._core.stats import stats_from_records
 from probe._recording.ring import LOSS, LOSS_SCALE, STEP
+from probe._scan.host import scan_on_host
 from tests.reference import SOURCES, assert_matches, sample
-from tests.stand_in_gpu import build
 from tests.stand_in_gpu.controls import Traffic
 
 OUT_OF_MEMORY = 2
 LIMITS = formats.limits("float16")
-
-
-class Input(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_int64), ("dtype", ctypes.c_int))
 
 
 class Steps:
@@ -29,14 +28,12 @@ class Steps:
         self.ring.open(LIMITS, every, 512)
         self.site = core.Site(self.ring, first_tag=7, tensors=len(arrays), run=0, ends_step=True)
         self.memory = [gpu.memory(x) for x in (*arrays, np.float16([1, 4] * 50), np.float32([8]))]
-        self._caller = ctypes.CDLL(str(build.ring_caller(library_path("libprobe_runtime.so"))))
 
     def launch(self, count=1, padding=None, stream=None):
-        inputs = [Input(x.ctypes.data, x.size, formats.DTYPES.index(x.dtype)) for x in self.memory]
-        arguments = ctypes.c_int64(self.site.id), (Input * len(inputs))(*inputs), len(inputs)
-        pointers = padding is not None and padding.ctypes.data, stream or self.stream
+        inputs = [(x.ctypes.data, x.size, formats.DTYPES.index(x.dtype)) for x in self.memory]
+        pointers = stream or self.stream, 0 if padding is None else padding.ctypes.data
         for _ in range(count):
-            self._caller.RecordOnStream(*arguments, *map(ctypes.c_void_p, pointers))
+            load_module("_cuda").record(self.site.id, inputs, *pointers)
 
     def take(self):
         """Once the stream is done: the rows, their tags, and whether any were lost before them."""
@@ -136,6 +133,58 @@ def a_failing_call_is_a_complaint_that_opening_again_mends(gpu):
         assert steps.numbers() == [0, 1]
 
 
+def a_started_ring_leaves_its_first_step_only_the_launch(gpu):
+    for generation, is_open in enumerate([True, False]):
+        gpu.set(generation=100 + generation)  # so that the kernels are not loaded yet
+        steps = Steps(gpu, [np.ones(3)])
+        if not is_open:
+            steps.close()
+        steps.ring.start(0)
+        if not is_open:
+            steps.ring.open(LIMITS, 1, 512)
+        loads, _ = gpu.calls("cuModuleLoadData"), gpu.take()
+        steps.launch()
+        assert [event.kind for event in gpu.take()] == ["kernel"]
+        assert gpu.calls("cuModuleLoadData") == loads
+        assert steps.numbers() == [0]
+    steps.ring.start(1)
+    assert "another GPU" in steps.ring.take_complaint()
+    steps.ring.start(99)
+    assert "cuDeviceGet failed" in steps.ring.take_complaint()
+
+
+def opening_or_renumbering_in_the_middle_of_a_launch_spoils_no_row(gpu):
+    arrays = [np.ones(30_000, np.float32)]  # for several blocks
+    steps = Steps(gpu, arrays)
+    steps.launch()
+    steps.close()
+    steps.launch()
+    gpu.after_next_block(lambda: steps.ring.open(LIMITS, 2, 512))
+    assert steps.take()[1] == []
+    steps.launch()
+    assert_step(steps.take()[0], arrays, 0)
+
+    steps.launch()  # step 1, which is left out
+    gpu.after_next_block(lambda: steps.ring.set_step(0, 4))
+    assert steps.take()[1] == [8]
+    steps.launch(2)
+    assert_step(steps.take()[0][1:], arrays, 6)
+
+
+def a_drained_ring_loses_nothing_of_a_graph_that_laps_it(gpu):
+    steps = Steps(gpu, [np.ones(0)] * 240)
+    steps.ring.open(LIMITS, 1, 2**14, is_drained=True)
+    with gpu.capture(steps.stream) as graph:
+        steps.launch()
+    for _ in range(150):
+        gpu.replay(graph, steps.stream)
+    numbers = []
+    while steps.ring.unread():
+        numbers += steps.numbers()
+    assert numbers == list(range(150))
+    steps.close()
+
+
 def a_step_on_another_gpu_is_refused(gpu):
     steps = Steps(gpu, [np.ones(3)])
     steps.launch()
@@ -144,11 +193,43 @@ def a_step_on_another_gpu_is_refused(gpu):
     assert steps.numbers() == [0]
 
 
+def the_benchmark_times_the_rings_one_launch(gpu):
+    def upload(x):
+        memory = gpu.memory(x)
+        where = SimpleNamespace(ptr=memory.ctypes.data)
+        return SimpleNamespace(data=where, size=x.size, nbytes=x.nbytes, dtype=x.dtype)
+
+    def launches_of(call):
+        gpu.take()
+        call()
+        return Traffic.of(gpu.take()).launches
+
+    def asnumpy(records):
+        gpu.finish(0)
+        return records.copy()
+
+    gpu.driver.cudaSetDevice(0)
+    xp = SimpleNamespace(empty=np.empty, asnumpy=asnumpy, ones=lambda *a: upload(np.ones(*a)))
+    ring = ring_contender(xp)
+    for count in (3, 2):  # the second finds the first's rows in the ring
+        arrays = [sample(np.random.default_rng(i), "normal", 99, np.float16) for i in range(count)]
+        right, _ = scan_on_host(arrays, [""] * count, LIMITS)
+        host = Contender("host", lambda _, __, out, right=right: lambda: np.copyto(out, right))
+        workload = Workload(arrays[0].dtype, [list(map(upload, arrays))])
+        result = race(xp, workload, [host, ring], launches_of)
+        assert (result["errors"], result["median_us"]) == ({}, {"host": 0, "ring": 1})
+    gpu.finish(0)
+
+
 RING_SCENARIOS = [
     rows_are_right_in_any_order_of_blocks_and_warps,
     a_step_is_one_launch_and_reading_it_is_none,
     a_reader_that_is_lapped_is_told,
     a_graph_follows_the_ring_through_closing_and_opening,
     a_failing_call_is_a_complaint_that_opening_again_mends,
+    a_started_ring_leaves_its_first_step_only_the_launch,
+    opening_or_renumbering_in_the_middle_of_a_launch_spoils_no_row,
+    a_drained_ring_loses_nothing_of_a_graph_that_laps_it,
     a_step_on_another_gpu_is_refused,
+    the_benchmark_times_the_rings_one_launch,
 ]

@@ -159,6 +159,12 @@ def the_producers_stream_is_waited_for(gpu):
     assert_matches(probe.scan(DlpackArray(unfinished()).__dlpack__()), x)
 
 
+def a_scan_may_run_beside_a_capture(gpu):
+    x = gpu.upload(values())
+    with gpu.capture(gpu.new_stream(0)), ThreadPoolExecutor(1) as pool:
+        assert_matches(pool.submit(probe.scan, x[::2]).result(), values()[::2])
+
+
 def dlpack_exporters_and_capsules(gpu):
     for dtype in SOURCES:
         x = values(600, dtype).reshape(20, 30)
@@ -241,13 +247,13 @@ def the_status_gives_each_cause_and_remedy(gpu):
     assert_unusable("CUDA_ERROR_NO_DEVICE", "CUDA_VISIBLE_DEVICES")
     gpu.fail("cuInit", 0)
     gpu.fail("cuModuleLoadData", NO_BINARY)
-    assert_unusable("no kernel for Stand-in GPU 0 (sm_80)", "PROBE_CUDA=nvrtc")
+    assert_unusable("no kernel for Stand-in GPU (sm_80)", "PROBE_CUDA=nvrtc")
     gpu.fail("cuModuleLoadData", NEWER_PTX)
     assert_unusable("too old to compile", "update")
     gpu.fail("cuModuleLoadData", 0)
     usable, line = cuda_status()
     assert usable
-    assert line.endswith("running on Stand-in GPU 0 (sm_80), driver for CUDA 14.0")
+    assert line.endswith("running on Stand-in GPU (sm_80), driver for CUDA 14.0")
 
 
 def the_default_build_runs_on_the_first_cuda_12_driver(gpu):
@@ -266,6 +272,7 @@ LAUNCH_SCENARIOS = [
     threads_share_one_module,
     each_array_is_scanned_where_it_lies,
     the_producers_stream_is_waited_for,
+    a_scan_may_run_beside_a_capture,
     dlpack_exporters_and_capsules,
     dense_arrays_are_not_copied,
     gaps_are_packed_a_piece_at_a_time,

@@ -11,9 +11,14 @@ import pytest
 from tests.cuda.tools import find_program, kernels_path, require, run
 
 BEFORE_BLACKWELL = {60, 70, 75, 80, 86, 89, 90}
-# For each dtype's hot loop on sm_90: (values counted, loads, most instructions for a value).
-# To keep up with an H100's memory a float16 value can take about 20 instructions.
-HOT_LOOPS = [(4, 2, 60), (16, 4, 23), (32, 4, 20), (32, 4, 20)]
+# Each dtype's hot loop on sm_90, by an instruction that only it has: the values in a turn, and the
+# most instructions for each. The second figure is for a turn that meets overflow, inf or NaN.
+HOT_LOOPS = {
+    "HADD2.F32": (32, 9, 13),
+    "F2F.F64.BF16": (32, 9.5, 13.5),
+    "F2F.F64.F32": (16, 14, 22),
+    "ISETP.LT.U32.AND.EX": (4, 36, 55),
+}
 
 
 def cuobjdump(*arguments):
@@ -25,14 +30,18 @@ def archs_in(path):
     return {int(arch) for arch in re.findall(r"sm_(\d+)\.cubin", cuobjdump("--list-elf", path))}
 
 
+def branches(instructions):
+    found = {at: re.search(r"BRA\b.*0x(\w+)", text) for at, text in instructions.items()}
+    return [(at, int(branch[1], 16)) for at, branch in found.items() if branch]
+
+
 def hot_loops(instructions):
     """The bodies of the loops that count vectors and hold no barrier."""
-    for address, text in instructions.items():
-        branch = re.search(r"BRA\b.*0x(\w+)", text)
-        if branch and (start := int(branch[1], 16)) < address:
-            body = [text for at, text in instructions.items() if start <= at <= address]
-            if any("LDG.E.128" in x for x in body) and not any("BAR" in x for x in body):
-                yield body
+    for end, start in branches(instructions):
+        body = {at: text for at, text in instructions.items() if start <= at <= end}
+        code = " ".join(body.values())
+        if "LDG.E.128" in code and "ATOMS" in code and "BAR" not in code:
+            yield body
 
 
 def assert_fit_for_hopper(path):
@@ -45,14 +54,15 @@ def assert_fit_for_hopper(path):
     instructions = {int(a, 16): text for a, text in re.findall(r"/\*(\w+)\*/ +(.*?);", listing)}
     found = []
     for body in hot_loops(instructions):
-        loads = [text for text in body if re.search(r"\bLD[GS]?\b", text)]
-        assert all("LDG.E.128" in text for text in loads)
-        assert sum("BRA" in text for text in body) == 1
-        if values := sum("ATOMS" in text for text in body):  # not float64's loop for its squares
-            found.append((values, len(loads), len(body) / values))
-    for (values, loads, each), wanted in zip(sorted(found), HOT_LOOPS, strict=True):
-        assert (values, loads) == wanted[:2]
-        assert each <= wanted[2]
+        (mark,) = (mark for mark in HOT_LOOPS if any(mark in text for text in body.values()))
+        found.append(mark)
+        values, most, most_if_rare = HOT_LOOPS[mark]
+        (skip, to), _ = branches(body)  # past the rare path, and back to the top
+        common = [text for at, text in body.items() if not skip < at < to]
+        assert all("LDG.E.128" in text for text in body.values() if re.search(r"\bLD[GS]?\b", text))
+        assert sum("ATOMS" in text for text in common) == values
+        assert len(common) <= most * values and len(body) <= most_if_rare * values, mark
+    assert sorted(found) == sorted(HOT_LOOPS)
 
 
 def test_the_installed_libraries_hold_every_architecture_and_ptx():
@@ -65,11 +75,13 @@ def test_the_installed_kernel_loads_16_bytes_and_spills_nothing():
     assert_fit_for_hopper(kernels_path())
 
 
-def test_the_oldest_card_reads_the_kernels_argument_in_place():
-    # Newer cuobjdumps refuse "-arch sm_60", but still list it.
+def test_no_card_before_sm_120_spills_or_copies_the_kernels_argument():
     listing = cuobjdump("-fun", "probe_scan", "-res-usage", kernels_path())
-    usage = listing.split("arch = sm_60")[1].split("arch =")[0]
-    assert re.search(r"STACK:0 \S+ LOCAL:0", usage), usage
+    usage = re.findall(
+        r"arch = sm_(\d+)\n(?:(?!arch =).*\n)*.*STACK:(\d+) \S+ LOCAL:(\d+)", listing
+    )
+    unspilt = {int(arch) for arch, stack, local in usage if stack == local == "0"}
+    assert unspilt >= {arch for arch in archs_in(kernels_path()) if arch < 120}, listing
 
 
 @pytest.mark.parametrize("nvcc", ["nvcc", os.environ.get("PROBE_TEST_NVCC12")], ids=["path", "12"])

@@ -11,7 +11,7 @@ import pytest
 import probe
 from probe._core.formats import DTYPES
 from probe._scan import device
-from probe._scan.device_view import view_of
+from probe._scan.device_view import views_of
 from tests.cuda import checks
 from tests.cuda.emulated_gpu import InterfaceArray
 from tests.cuda.tools import kernels_path, require, run
@@ -59,7 +59,7 @@ def test_tensorflows_capsules_are_read_right(dtype, shape):
     with tf.device("CPU"):
         tensor = tf.identity(x)
     assert not device.is_on_device(tensor)
-    view = view_of(tensor, "x")
+    (view,) = views_of([tensor], ["x"])
     del tensor
     assert (DTYPES[view.dtype], view.shape) == (dtype, shape)
     if x.size:

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from probe._explain import explain, explain_recorded
+from probe._explain.trace.capture import capture
 from probe._run import data_of
 from tests.analysis.recording import record
 from tests.cases import FAILURES, healthy
@@ -149,7 +150,9 @@ def test_a_recorded_step_is_judged_with_its_history():
     onset = int(np.argmax(history.nonfinite_gradient))
     for batch in case.batches[:onset]:
         step(*batch)
-    (finding,) = explain_recorded(step, case.batches[onset], at_step=onset, history=history)
+    (finding,) = explain_recorded(
+        capture(step, case.batches[onset]), at_step=onset, history=history
+    )
     assert (finding.kind, finding.step) == ("divergence", onset)
     assert "the loss rose from" in finding.message
 
@@ -158,4 +161,6 @@ def test_what_is_routine_is_left_out_of_a_recorded_step():
     case = FAILURES["scale_floor"](fixed=True)
     history = data_of(record(healthy("mlp", "float32", steps=1)))
     assert [f.kind for f in explain(case.train_step, *case.batches[0])] == ["routine-overflow"]
-    assert not explain_recorded(case.train_step, case.batches[0], at_step=0, history=history)
+    assert not explain_recorded(
+        capture(case.train_step, case.batches[0]), at_step=0, history=history
+    )

@@ -147,3 +147,32 @@ def test_a_fix_that_would_crash_the_model_is_not_given():
     assert "probe.plan(model, *batch, loss=your_loss).apply(model) (not tried)" in finding.fix
     assert 'dtype="float32"' not in finding.fix
     assert "was tried, and is not enough" in finding.fix
+
+
+@pytest.mark.parametrize(("small", "lack"), [(1e-2, ""), (2e-8, "% off"), (1e-9, "exactly zero")])
+def test_a_lower_scale_is_verified_only_if_every_gradient_survives_it(small, lack):
+    with seeded() as rng:
+        inputs = keras.Input((8,))
+        heads = [keras.layers.Dense(1, name=name)(inputs) for name in ("big", "small")]
+    model, x = keras.Model(inputs, heads), rng.normal(size=(64, 8)).astype("float32")
+    optimizer = keras.optimizers.Adam(loss_scale_factor=2.0**15)
+    model.compile(optimizer, ["mse", "mse"], loss_weights=[1e3, small], auto_scale_loss=False)
+    findings = explain(model, x, [x[:, :1], x[:, 1:2]])
+    (finding,) = (found for found in findings if found.kind == "loss-scale-too-high")
+    assert finding.verified == (not lack) == ("small is then" not in finding.fix)
+    assert lack in finding.fix
+
+
+def test_a_fix_that_leaves_a_second_fault_is_not_verified():
+    case = FAILURES["raw_input_overflow"](fixed=False)
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = 1e-9 * case.loss_fn(y, case.model(x))
+        tape.gradient(loss, case.model.trainable_variables)
+        return loss
+
+    finding = explain(step, *case.batches[0])[0]
+    assert (finding.kind, finding.verified) == ("overflow", False)
+    assert 'dtype="float32"' in finding.fix
+    assert "is not enough: the gradient of" in finding.fix

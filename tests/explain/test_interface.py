@@ -1,6 +1,7 @@
 """What `explain` takes, what it leaves alone, and what it says when it cannot replay a step."""
 
 import random
+import threading
 
 import keras
 import numpy as np
@@ -47,6 +48,44 @@ def test_stateful_random_ops_draw_once_and_leave_the_generator_alone():
 
     assert not explain(step, *case.batches[0])
     assert generator.state.numpy().tolist() == before
+
+
+def test_another_threads_draws_are_not_made_again():
+    drawn = []
+
+    def draw():
+        drawn.extend([np.random.rand(), random.random()])
+
+    def step(x):
+        thread = threading.Thread(target=draw)
+        thread.start()
+        thread.join()
+        return x * np.random.rand() * random.random()
+
+    keras.utils.set_random_seed(0)
+    explain(step, tf.ones([]))
+    draw()
+    found, drawn = drawn, []
+    keras.utils.set_random_seed(0)
+    draw()
+    draw()
+    assert found == drawn
+
+
+def test_python_that_the_step_calls_runs_once_and_the_fault_is_still_found():
+    case, calls = FAILURES["raw_input_overflow"](fixed=False), []
+
+    def targets(y):
+        calls.append(y)
+        return -y
+
+    def step(x, y):
+        return case.train_step(
+            x, tf.ensure_shape(tf.numpy_function(targets, [y], y.dtype), y.shape)
+        )
+
+    (finding,) = explain(step, *case.batches[0])
+    assert (finding.kind, finding.verified, len(calls)) == ("overflow", True, 1)
 
 
 def test_hooks_are_restored_even_if_the_step_raises():

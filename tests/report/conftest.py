@@ -40,6 +40,17 @@ def transformer(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """More tensors than the table shows at once. Unscaled, the last eight would underflow."""
+    folder, sizes = tmp_path_factory.mktemp("wide"), [1] * 32 + [2.0**-n for n in range(18, 26)]
+    tensors = {
+        f"grad/layer{n}/kernel": lambda _, s=s: noise(64, s / 8) for n, s in enumerate(sizes)
+    }
+    write_run(folder, tensors, steps=4, compute="float32")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def broken(tmp_path_factory):
     """It also has a finding as `explain` saves them, which gives a layer's whole path."""
     folder, cause = tmp_path_factory.mktemp("broken"), Cause(layer="net/first", op="Relu")

@@ -46,6 +46,21 @@ def write_broken(logdir, steps=200, broken_at=BROKEN_AT, **options):
     return write_run(logdir, tensors, steps=steps, loss=loss, scale=1024, skips=True, **options)
 
 
+def write_forward_overflow(logdir, spoilt, *, routine=(), has_loss=True, is_harmless=False):
+    """`act/head` holds an inf at the steps `spoilt`. The loss scale halves at each skip."""
+    steps, harmed = 100, [] if is_harmless else list(spoilt)
+    skipped = [*routine, *harmed]
+    tensors = {
+        "grad/first/kernel": drawn(4, steps, 0, skipped, np.nan),
+        "grad/head/kernel": drawn(4, steps, 1, skipped, np.nan),
+        "act/first": drawn(1, steps, 2),
+        "act/head": drawn(3, steps, 3, spoilt),
+    }
+    scale = 1024 / 2.0 ** np.searchsorted(skipped, np.arange(steps))
+    loss = np.where(np.isin(np.arange(steps), harmed), np.inf, 1) if has_loss else None
+    return write_run(logdir, tensors, steps=steps, loss=loss, scale=scale, skips=True)
+
+
 def write_with_weights(logdir, steps=6):
     """At step i the gradients have an unscaled norm of 5(i + 1), and the update is (i + 1)%."""
     tensors = {

@@ -10,7 +10,7 @@ import pytest
 
 import probe
 from probe._cli.main import main
-from tests.report.runs import write_broken
+from tests.report.runs import drawn, write_broken, write_forward_overflow
 from tests.synthetic import record_of, write_run
 
 
@@ -60,6 +60,41 @@ def test_a_finding_at_either_end_of_a_thinned_run(tmp_path, broken_at):
     _, data = written(tmp_path, tmp_path)
     assert_columns_are_exact(run, data)
     assert set(range(max(broken_at - 50, 0), min(broken_at + 51, 5000))) <= steps_kept_alone(data)
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "options"),
+    [
+        ([40], {}),
+        ([98, 99], {}),
+        ([30, 60], {"has_loss": False}),
+        (range(70, 100), {"has_loss": False}),
+        (range(12, 100, 4), {"routine": [3]}),
+        (range(50, 100), {"is_harmless": True}),
+    ],
+)
+def test_no_scale_cures_a_forward_overflow_of_any_kind(tmp_path, spoilt, options):
+    advice = write_forward_overflow(tmp_path, spoilt, **options).advise_scale()
+    assert re.match(rf"No loss scale .* step {spoilt[0]}\b", advice.obstacle)
+    assert "Predicted safe" not in str(advice)
+    assert written(tmp_path, tmp_path)[1]["isBeyondScaling"]
+
+
+def test_a_mask_and_a_routine_skip_are_no_forward_overflow(tmp_path):
+    run = write_forward_overflow(tmp_path, range(100), routine=[3], is_harmless=True)
+    assert not run.advise_scale().obstacle
+    assert run.advise_scale().highest == 512
+    run = write_forward_overflow(tmp_path, range(100), routine=range(100), is_harmless=True)
+    assert not run.advise_scale().obstacle
+
+
+def test_skips_that_a_finding_complains_of_are_not_routine(tmp_path):
+    tensors = {"grad/w": drawn(1, 200, 0, [0, *range(10, 200, 5)])}
+    run = write_run(tmp_path, tensors, steps=200, loss=1, scale=1024, skips=True)
+    assert [(finding.kind, finding.step) for finding in run.findings()] == [("skipped-steps", 10)]
+    _, data = written(tmp_path, tmp_path)
+    assert np.flatnonzero(unpacked(data["curves"])["routine"]).tolist() == [0]
+    assert data["tensors"][0]["harmStep"] == 10
 
 
 def test_the_page_stays_small_when_nothing_compresses(tmp_path):

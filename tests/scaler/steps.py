@@ -1,6 +1,14 @@
 """Steps that serve both versions of Keras."""
 
+import keras
 import tensorflow as tf
+import tf_keras
+
+KINDS = {
+    "keras": (keras, keras.optimizers),
+    "tf_keras": (tf_keras, tf_keras.optimizers),
+    "legacy": (tf_keras, tf_keras.optimizers.legacy),
+}
 
 
 def scale_of(optimizer):
@@ -8,11 +16,16 @@ def scale_of(optimizer):
     return float(optimizer.loss_scale if is_keras_2 else optimizer.dynamic_scale.numpy())
 
 
+def scale_loss(optimizer, loss):
+    is_keras_2 = hasattr(optimizer, "get_scaled_loss")
+    return optimizer.get_scaled_loss(loss) if is_keras_2 else optimizer.scale_loss(loss)
+
+
 def descend(optimizer, variables, loss_of, watcher=None, change=lambda grads: grads):
     is_keras_2 = hasattr(optimizer, "get_scaled_loss")
     with tf.GradientTape() as tape:
         loss = loss_of()
-        scaled = optimizer.get_scaled_loss(loss) if is_keras_2 else optimizer.scale_loss(loss)
+        scaled = scale_loss(optimizer, loss)
     grads = tape.gradient(scaled, variables)
     if watcher:
         watcher.record(grads, loss=loss, variables=variables)

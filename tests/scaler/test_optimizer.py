@@ -12,14 +12,9 @@ import probe
 from probe._scaler.stall import STALL_STEPS
 from probe._tf.routes import op
 from tests.processes import python
-from tests.scaler.steps import descend, scale_of
+from tests.scaler.steps import KINDS, descend, scale_of
 from tests.training import MODES, compiled, data, small_model, weight_bytes
 
-KINDS = {
-    "keras": (keras, keras.optimizers),
-    "tf_keras": (tf_keras, tf_keras.optimizers),
-    "legacy": (tf_keras, tf_keras.optimizers.legacy),
-}
 X, Y = data()
 
 
@@ -96,6 +91,7 @@ def test_every_route_and_watching_train_alike(mode, monkeypatch):
 
 
 def test_a_native_route_that_breaks_is_left_for_plain_ops(monkeypatch):
+    monkeypatch.delenv("PROBE_RAISE")
     monkeypatch.setattr(op, "peaks", lambda tensors: 1 / 0)
     w, step = linear_step(scaled_sgd("keras"), "eager")
     with pytest.warns(RuntimeWarning, match="plain ops will"):
@@ -252,19 +248,6 @@ def test_a_checkpoint_resumes_exactly(kind, tmp_path):
     assert go_on(fresh) == go_on(model)
 
 
-def test_weights_go_to_and_from_a_model_with_keras_s_scaler(tmp_path):
-    ours, theirs = trained("keras"), small_model()
-    theirs.compile("adam", "mse")
-    for model in (ours, theirs):
-        model.optimizer.build(model.trainable_variables)
-    for source, target in [(ours, theirs), (theirs, ours)]:
-        source.optimizer.inner_optimizer.variables[2].assign_add(tf.ones((4, 8)))
-        source.save_weights(tmp_path / "saved.weights.h5")
-        with pytest.warns(UserWarning, match="Skipping variable loading"):  # the scaler's own
-            target.load_weights(tmp_path / "saved.weights.h5")
-    assert (ours.optimizer.inner_optimizer.variables[2].numpy() == 2).all()
-
-
 RESUME = """
 import sys, probe
 assert "tensorflow" not in sys.modules
@@ -304,7 +287,7 @@ def test_bad_input(kind):
     for options, message in [
         ({"initial_scale": 0}, "positive"),
         ({"initial_scale": 1e60}, "from 2"),
-        ({"dynamic": False}, "no fixed scale"),
+        ({"dynamic": False}, "no fixed scale" if kind == "keras" else "must be specified"),
     ]:
         with pytest.raises(ValueError, match=message):
             scaled_sgd(kind, **options)

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from probe._scaler import rule
+from probe._scaler.on_tensorflow import ARRAYS
 
 NAN = math.nan
 
@@ -18,9 +19,9 @@ def _follow(gradients, losses, activations):
         peak, fits = gradient * scale, activation * scale < 65520
         peak = tf.where(fits & (peak < 65520), peak, math.inf)
         peak = tf.where(peak > 2.0**-25, peak, 0)
-        return *rule.next_scale(scale, memory, peak, loss), peak
+        return *rule.next_scale(ARRAYS, scale, memory, ARRAYS.log2(peak), ARRAYS.log2(loss)), peak
 
-    start = tf.nest.map_structure(lambda x: tf.constant(x, tf.float64), (16, rule.Memory(), 0))
+    start = tf.nest.map_structure(lambda x: tf.constant(x, tf.float32), (16, rule.Memory(), 0))
     scales, _, peaks = tf.scan(step, (gradients, losses, activations), start)
     return scales, peaks
 
@@ -28,7 +29,7 @@ def _follow(gradients, losses, activations):
 def follow(gradients, losses=None, activations=0.0):
     """The scale after each step, and each step's largest scaled gradient."""
     inputs = np.broadcast_arrays(gradients, gradients if losses is None else losses, activations)
-    return map(np.asarray, _follow(*np.float64(inputs)))
+    return map(np.asarray, _follow(*np.float32(inputs)))
 
 
 def noisy(bits=0.5, steps=1000):

@@ -123,3 +123,9 @@ def test_printing_shows_counts_bars_and_the_caveat():
 def test_importing_and_scanning_load_no_framework():
     code = "import sys, numpy, probe; probe.scan(numpy.ones(3)); print(*sys.modules)"
     assert not {"tensorflow", "cupy", "matplotlib"} & set(python("-c", code).stdout.split())
+
+
+def test_equal_stats_have_equal_norms():
+    a, b = np.float32([1, 1.1, 1.9]), np.float32([1, 1.8, 1.9])
+    assert probe.scan(a) != probe.scan(b)
+    assert probe.scan(a) == probe.scan(a[::-1])

@@ -17,6 +17,8 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 EMULATOR = ROOT / "tests/cuda/emulator"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "probe-stand-in-gpu")
+# A folder with JAX's CUDA plugin. Installed beside JAX, it would complain in every other test.
+JAX_PLUGIN = os.environ.get("PROBE_TEST_JAX_CUDA")
 
 # TensorFlow lists no GPU unless it can open all of these. Each is a link to the one library.
 _LIBRARIES = (
@@ -40,17 +42,6 @@ def driver(csrc: Path = ROOT / "csrc", flags: Sequence[str] = ("-O2",)) -> Path:
     return _cached("driver", [*sources, *map(str, objects)], link) / "driver.so"
 
 
-def ring_caller(runtime: Path) -> Path:
-    source, csrc = ROOT / "tests/cuda/ring_caller.cc", ROOT / "csrc"
-
-    def build(folder: Path) -> None:
-        rpath = f"-Wl,-rpath,{runtime.parent}"
-        _compile("-shared", f"-I{csrc}", source, runtime, rpath, "-o", folder / "caller.so")
-
-    inputs = [source, *_files(csrc / "ring", csrc / "core", csrc / "cpu"), str(runtime)]
-    return _cached("ring-caller", inputs, build) / "caller.so"
-
-
 def environment(gpus: int = 1, trace: bool = False) -> dict[str, str]:
     """The variables under which a new process finds the stand-in in place of CUDA."""
     toolkit = _toolkit()
@@ -58,14 +49,19 @@ def environment(gpus: int = 1, trace: bool = False) -> dict[str, str]:
         f"--xla_gpu_cuda_data_dir={toolkit}",
         "--xla_gpu_autotune_level=0",
         "--xla_gpu_force_compilation_parallelism=1",
+        # Triton's kernels use the tensor cores' instructions, which have no translation.
         "--xla_gpu_enable_triton_gemm=false",
+        "--xla_disable_hlo_passes=triton-softmax-rewriter",
+        "--xla_gpu_enable_command_buffer=-CONDITIONAL",  # the stand-in's graphs cannot branch
         os.environ.get("XLA_FLAGS", ""),
     ]
     translate = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.stand_in_gpu.ptx"]
+    for_jax = [HERE / "site", Path(JAX_PLUGIN)] if JAX_PLUGIN else []
     return {
         "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", toolkit / "lib"),
         "PATH": _before("PATH", toolkit / "bin"),
-        "PYTHONPATH": _before("PYTHONPATH", ROOT),
+        "PYTHONPATH": _before("PYTHONPATH", ROOT, *for_jax),
+        "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
         "XLA_FLAGS": " ".join(xla_flags),
         "TF_MIN_GPU_MULTIPROCESSOR_COUNT": "1",
         "STAND_IN_GPUS": str(gpus),
@@ -167,5 +163,5 @@ def _output(*command: object) -> str:
     return subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, text=True)
 
 
-def _before(variable: str, path: Path) -> str:
-    return os.pathsep.join(filter(None, [str(path), os.environ.get(variable)]))
+def _before(variable: str, *paths: Path) -> str:
+    return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(variable)]))

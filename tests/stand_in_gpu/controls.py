@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_bool, c_char_p, c_size_t, c_void_p
 from typing import NamedTuple
 
@@ -78,6 +78,11 @@ class StandIn:
         """Takes `version`, `multiprocessors`, `generation` (of contexts) and `order` (of warps)."""
         for name, value in settings.items():
             self.driver.StandInSet(name.encode(), value)
+
+    def after_next_block(self, action: Callable[[], None]) -> None:
+        """Interrupts the next of probe's kernels to run."""
+        self._action = ctypes.CFUNCTYPE(None)(action)
+        self.driver.StandInAfterNextBlock(self._action)
 
     def allocations(self) -> int:
         return self.driver.StandInAllocations()

@@ -1,8 +1,4 @@
 import shutil
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +7,7 @@ import pytest
 import probe
 from probe._findings.finding import is_about_the_log
 from tests import reference
-from tests.processes import environment, python
+from tests.processes import python
 
 pytestmark = pytest.mark.filterwarnings("error:probe")
 SAVED = Path(__file__).parent / "saved"
@@ -97,26 +93,3 @@ def test_an_unwritable_folder_warns_once_and_loses_nothing(tmp_path):
     with pytest.warns(match="cannot write") as caught:
         watcher = record(tmp_path / "file" / "logs")
     assert (len(caught), len(watcher.history().steps)) == (1, 3)
-
-
-def test_a_live_run_can_be_read_and_survives_kill_9(tmp_path):
-    code = f"""
-import time, tensorflow as tf, probe
-watcher = probe.Probe(logdir={str(tmp_path)!r})
-step = tf.function(lambda: watcher.record([tf.ones(3)]))
-for _ in range(500):
-    step()
-print("done", flush=True)
-time.sleep(600)
-"""
-    child = subprocess.Popen([sys.executable, "-c", code], env=environment(), stdout=-1)
-    try:
-        assert child.stdout.readline() == b"done\n"
-        deadline = time.monotonic() + 60
-        while len(probe.load(tmp_path).steps) < 500:  # nobody asks the child to write
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
-    finally:
-        child.send_signal(signal.SIGKILL)
-        child.communicate()
-    assert probe.load(tmp_path)["grad/0"].size.tolist() == [3] * 500

@@ -67,7 +67,8 @@ def _climbing(survey: Survey, tensor: Tensor, climb: Climb, others: int) -> Find
     if is_scaled(tensor.name):
         fix = "lower the learning rate, or the loss scale if it is fixed."
     elif role_of(tensor.name) is Role.OPTIMIZER and limit.name == "float16":
-        fix = "keep the variables, and so the optimizer's state, in float32: use mixed_float16."
+        fix = "keep the variables, and so the optimizer's state, in float32: "
+        fix += f"{survey.say.wide_weights}."
     elif not role_of(tensor.name).is_tapped:
         fix = "add weight decay, or lower the learning rate."
     else:

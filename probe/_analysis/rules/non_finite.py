@@ -18,11 +18,6 @@ from probe._findings.finding import Finding, diagnosis, sentences
 from probe._findings.parts import Cause, Harm, Symptom
 
 _HALVES = ("float16", "bfloat16")
-EXPLAIN = "probe.explain(step, *batch) names the op and the source line."
-MEASURE_THE_SCALE = (
-    "probe.LossScaleOptimizer sets the scale from the gradients, and skipped steps do not wear "
-    "it down."
-)
 
 
 def non_finite(survey: Survey) -> Iterator[Finding]:
@@ -73,11 +68,11 @@ def _failure(survey: Survey, failure: Failure) -> Finding:
         if not is_forward and failure.reason == "stuck" and scale[-1] == 1:
             why.append("It goes no lower.")
             fix = f"make the loss smaller, with a mean in place of a sum. Otherwise {fix}"
-        fix += f" {MEASURE_THE_SCALE}"
+        fix = sentences(fix, survey.say.better_scaler)
     elif not is_forward and scale[0] > 1 and _only_overflowed(survey, failure.telling):
         kind = "loss-scale-too-high"
         why.append(f"The loss scale, {number(scale[0])}, was not lowered.")
-        fix = "lower the loss scale, or use a dynamic one (probe.LossScaleOptimizer)."
+        fix = f"lower the loss scale, or use a dynamic one ({survey.say.scaler})."
     if not is_forward and (later := np.flatnonzero(bad_losses(run)[failure.onset :])).size:
         why.append(f"The loss followed at step {survey.step(failure.onset + later[0]):,}.")
     if origin and (climb := origin.tensor.climb):
@@ -131,17 +126,17 @@ def _fix(survey: Survey, origin: FirstSpoilt | None, loss: float) -> str:
     is_half = survey.run.compute_dtype in _HALVES
     if origin and origin.is_forward:
         advice = "check that layer's inputs, constants and weights"
-        advice += ', or give it dtype="float32".' if is_half else "."
+        advice += f", or {survey.say.widen_layer}." if is_half else "."
     elif not np.isfinite(loss):
         advice = "check the inputs, masks and learning rate, and any log, sqrt or division."
     else:
         advice = (
             "look for an infinite derivative (sqrt, log or a division at zero, an overflow in the "
-            "branch that tf.where discards), or a loss that is summed instead of averaged."
+            "branch that a `where` discards), or a loss that is summed instead of averaged."
         )
     if not survey.of_role(Role.ACTIVATION):
-        advice += " Record with activations=True to see the layer."
-    return f"{advice} {EXPLAIN}"
+        advice += f" Record {survey.say.add_taps} to see the layer."
+    return f"{advice} {survey.say.find_nan}"
 
 
 def _only_overflowed(survey: Survey, index: int) -> bool:
@@ -166,11 +161,12 @@ def _passing_loss(survey: Survey) -> Finding | None:
     )
     why = ""
     if survey.run.nonfinite_gradient[bad[0]]:
-        fix = f"check that step's batch; no loss scale mends a forward pass. {EXPLAIN}"
+        fix = f"check that step's batch; no loss scale mends a forward pass. {survey.say.find_nan}"
     else:
         why = "Its gradients were finite."
         fix = "compute the loss in float32, and " * (survey.run.compute_dtype in _HALVES)
-        fix += f"look for the log of a negative value, or NaN that a ReLU hides. {EXPLAIN}"
+        fix += "look for the log of a negative value, or NaN that a ReLU hides. "
+        fix += survey.say.find_nan
     cause = origin.cause if origin and origin.is_forward else Cause(stage="the loss")
     seen = sentences(seen, _recurrence(survey, bad_losses(survey.run), bad[0]))
     symptom = _symptom(survey, seen, bad[0], bad[-1])

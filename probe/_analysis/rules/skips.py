@@ -8,11 +8,10 @@ import numpy as np
 
 from probe._analysis.failure import bad_losses, lone_overflows
 from probe._analysis.origin import nonfinite_origin
-from probe._analysis.rules.non_finite import EXPLAIN, MEASURE_THE_SCALE
 from probe._analysis.survey import Survey
 from probe._analysis.thresholds import HARMFUL_SKIPS, MANY_SKIPS, SCALE_FALL, WASTEFUL_SKIPS
 from probe._core.text import counted, number
-from probe._findings.finding import Finding, diagnosis
+from probe._findings.finding import Finding, diagnosis, sentences
 from probe._findings.parts import Cause, Harm, Symptom
 
 
@@ -43,7 +42,8 @@ def _falling(survey: Survey) -> Finding | None:
         f"The loss scale is collapsing: it fell from {number(scale[top])} at step "
         f"{survey.step(top):,} to {number(scale[-1])}, as gradients kept going non-finite."
     )
-    fix = f"lower the learning rate if the gradients are growing. {EXPLAIN} {MEASURE_THE_SCALE}"
+    fix = "lower the learning rate if the gradients are growing."
+    fix = sentences(fix, survey.say.find_nan, survey.say.better_scaler)
     where = _where(survey, int(np.flatnonzero(bad)[-1]))
     symptom = Symptom(Harm.NON_FINITE, message, survey.step(first))
     return diagnosis(
@@ -64,12 +64,13 @@ def _frequent(survey: Survey) -> Finding | None:
         f"Gradients were non-finite in {len(skipped):,} of {counted(len(bad) - settled, 'step')} "
         f"({share:.0%}), and those steps are lost."
     )
-    fix = (
-        "let the scale grow less often (dynamic_growth_steps), or lower it if it is fixed. "
-        + MEASURE_THE_SCALE
+    fix = sentences(
+        f"let the scale grow less often ({survey.say.growth_option}), or lower it if it is fixed.",
+        survey.say.better_scaler,
     )
     if survey.run.scale_is_measured:
-        fix = f"look for outlier batches, NaN in the inputs or an infinite derivative. {EXPLAIN}"
+        fix = "look for outlier batches, NaN in the inputs or an infinite derivative."
+        fix = sentences(fix, survey.say.find_nan)
     is_harmful = share >= HARMFUL_SKIPS and len(skipped) - spent >= 4 * MANY_SKIPS
     step = survey.step(skipped[0])
     return diagnosis(

@@ -16,7 +16,6 @@ from probe._analysis.convergence import (
 from probe._analysis.failure import bad_losses
 from probe._analysis.origin import backward_origin
 from probe._analysis.reading import stretches
-from probe._analysis.rules.non_finite import EXPLAIN, MEASURE_THE_SCALE
 from probe._analysis.rules.underflow import scaling_remedy, underflow
 from probe._analysis.survey import Survey
 from probe._analysis.thresholds import (
@@ -36,7 +35,7 @@ from probe._analysis.thresholds import (
 )
 from probe._core.roles import Role, role_of
 from probe._core.text import counted, number
-from probe._findings.finding import Finding, Findings, Severity, diagnosis
+from probe._findings.finding import Finding, Findings, Severity, diagnosis, sentences
 from probe._findings.parts import Cause, Harm, Symptom
 
 
@@ -48,10 +47,10 @@ def missing_gradients(survey: Survey) -> Iterator[Finding]:
     fix = "look for a cast to an integer, a round or a NumPy call between them and the loss."
     severity: Severity = "error" if len(missing) == len(variables) else "warning"
     if severity == "error":
-        why = "No variable has a gradient: the tape gave None for all of them."
-        fix = "compute and scale the loss inside the tape, with TensorFlow ops only."
+        why = "No variable has a gradient: the loss depends on none of them."
+        fix = survey.say.no_gradient
     else:
-        why = f"The tape gave no gradient (None) for {counted(len(missing), 'variable')}."
+        why = f"There is no gradient (None) for {counted(len(missing), 'variable')}."
         fix += " If they are unused on purpose, set trainable=False."
     symptom = Symptom(Harm.NO_GRADIENT)
     yield diagnosis(severity, "no-gradient", names.variables(missing), why, fix, symptom=symptom)
@@ -92,7 +91,7 @@ def _all_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
         elif survey.scale[first] < LOWEST_SOUND_SCALE and not is_measured:
             why += f" The loss scale is only {number(survey.scale[first])}."
             fix = "find what made the gradients overflow earlier, and drove the scale so low."
-            fix += f" {MEASURE_THE_SCALE}"
+            fix = sentences(fix, survey.say.better_scaler)
         elif _could_be_a_count(survey, first):
             fix = (
                 "cast to float32 before any mean: a count past 65,504 is inf in float16, and loss "
@@ -104,7 +103,13 @@ def _all_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
     symptom = Symptom(Harm.SMALL_GRADIENTS, seen, step, survey.step(zero[-1]))
     cause = origin.cause if origin else Cause()
     return diagnosis(
-        severity, kind, cause, why.strip(), f"{fix} {EXPLAIN}", symptom=symptom, step=step
+        severity,
+        kind,
+        cause,
+        why.strip(),
+        sentences(fix, survey.say.find_zero),
+        symptom=symptom,
+        step=step,
     )
 
 
@@ -160,9 +165,7 @@ def _scale_forgotten(survey: Survey, steps: np.ndarray) -> Finding | None:
         f"The loss stays near {number(loss)}, and the gradients look as if they were never scaled: "
         f"the largest is {number(largest)}, which the optimizer divides by {number(scale)}."
     )
-    fix = (
-        f"differentiate optimizer.scale_loss(loss), and leave unscaling to the optimizer. {EXPLAIN}"
-    )
+    fix = sentences(survey.say.apply_scale, survey.say.find_zero)
     cause, symptom = Cause(stage="the training step"), Symptom(Harm.SMALL_GRADIENTS)
     return diagnosis(
         "warning", "loss-scale-forgotten", cause, message, fix, symptom=symptom, step=0
@@ -201,7 +204,7 @@ def _some_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
         "dead-variables",
         where,
         message,
-        f"{fix} {EXPLAIN}",
+        sentences(fix, survey.say.find_zero),
         symptom=Symptom(Harm.SMALL_GRADIENTS),
         step=step,
     )

@@ -108,12 +108,11 @@ def scaling_remedy(survey: Survey, index: int) -> tuple[str, str]:
     if survey.run.scale_is_measured:
         return "underflow", (
             "compute the loss in float32, since a float16 one holds the scale to 2^15. If it is so "
-            "already, no one scale suits these gradients: use mixed_bfloat16."
+            f"already, no one scale suits these gradients: {survey.say.use_bfloat16}."
         )
     if survey.scale[index] == 1 and not survey.is_scale_dynamic:
-        fix = "wrap the optimizer in LossScaleOptimizer, and call scale_loss in a custom step."
-        return "loss-scale-missing", fix
+        return "loss-scale-missing", survey.say.add_scaling
     return "loss-scale-too-low", (
-        "use probe.LossScaleOptimizer, which finds the scale in a few steps, or start from a "
-        "higher loss scale; run.advise_scale() gives one."
+        f"use {survey.say.scaler}, which finds the scale by itself, or start from a higher loss "
+        "scale; run.advise_scale() gives one."
     )

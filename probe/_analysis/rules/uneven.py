@@ -53,7 +53,7 @@ def _spike(survey: Survey) -> Iterator[Finding]:
     if is_clipped := survey.run.clips_gradients:
         message += " The optimizer clips its gradients, which limits the harm."
     else:
-        fix += f", and give the optimizer global_clipnorm={float(f'{2 * usual:.1g}'):g}"
+        fix += ", and " + survey.say.clip.format(float(f"{2 * usual:.1g}"))
     yield diagnosis(
         "note" if is_clipped else "warning",
         "gradient-spike",

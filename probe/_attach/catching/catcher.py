@@ -13,14 +13,15 @@ from typing import Any
 import tensorflow as tf
 
 from probe._attach.catching.inquest import Inquest, Replays
-from probe._attach.catching.journal import MEMORY_BOUND, Entry
+from probe._attach.catching.journal import Entry
 from probe._attach.catching.steps import FitStep, FunctionStep, Step
+from probe._attach.catching.store import Store
 from probe._attach.session import Session
 from probe._findings.errors import NumericsError
 from probe._findings.finding import diagnosis
 from probe._findings.parts import Cause
 from probe._tf.instrument import diverted
-from probe._tf.private import accesses
+from probe._tf.private import accesses, witness
 
 Method = Callable[..., Any]
 
@@ -28,10 +29,6 @@ _STEPS_KEPT = 8  # each keeps its model alive, and a sweep trains many
 _OUT_OF_REACH = (
     "The step could not be replayed automatically: it is neither a tf.function, nor given to "
     "Probe.watch, nor Keras's fit on one device."
-)
-_TOO_LARGE = (
-    f"The steps were not kept for a replay: two copies of their variables would take over "
-    f"{MEMORY_BOUND >> 30} GiB."
 )
 
 
@@ -46,12 +43,14 @@ class Catcher:
         self._inquests: dict[Any, Inquest] = {}  # by function, or by model under fit
         self._replays: dict[int, Replays] = collections.defaultdict(Replays)
         self._not_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._excuses: dict[int, str] = {}
+        self._store = Store(session.options.logdir)
         self._thread = _Thread()
 
     def start(self) -> None:
         """Until the session closes."""
-        for owner, name, interceptor in accesses.interceptors(self._note):
+        # The interceptors hold the presence, so the witness leaves when they are removed.
+        note = functools.partial(self._note, witness.Presence.shared())
+        for owner, name, interceptor in accesses.interceptors(note):
             self._session.patches.add(owner, name, interceptor)
 
     def call(self, function: Method, run: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +59,8 @@ class Catcher:
         if self._is_between_steps():
             with self._warn.on_failure("keep a step"):
                 recorder = self._session.instrument.recorder
-                inquest = self._inquest(function, lambda: FunctionStep(function, recorder))
+                make_step = functools.partial(FunctionStep, function, recorder, self._store)
+                inquest = self._inquest(function, make_step)
                 if inquest and isinstance(inquest.step, FunctionStep):
                     entries = [inquest.step.entry(args, kwargs)]
         return self._run(inquest, entries, lambda: run(*args, **kwargs))
@@ -80,7 +80,7 @@ class Catcher:
         inquest, entries = None, list[Entry]()
         if self._is_between_steps() and not isinstance(batches, tf.distribute.DistributedIterator):
             with self._warn.on_failure("keep a step"):
-                inquest = self._inquest(model, lambda: FitStep(model, train_function))
+                inquest = self._inquest(model, lambda: FitStep(model, train_function, self._store))
             if inquest and isinstance(inquest.step, FitStep):
                 entries, batches = inquest.step.entries(batches)  # the data's errors are the user's
         return self._run(inquest, entries, lambda: train_function(batches))
@@ -117,6 +117,7 @@ class Catcher:
         try:
             with (
                 self._warn.on_failure("replay a step"),
+                witness.unwitnessed(),
                 diverted(lambda asked, _: None if threading.get_ident() == thread else asked),
             ):
                 yield
@@ -134,11 +135,7 @@ class Catcher:
                 self.finish(next(iter(self._inquests)))
             self._inquests[key] = Inquest(self._session, make_step(), self._replays)
         inquest = self._inquests[key]
-        if inquest.step.journal.is_too_large:
-            inquest.step.journal.clear()
-            self._excuses.update(dict.fromkeys(inquest.runs, _TOO_LARGE))
-            self._warn("too large", _TOO_LARGE)
-        return None if inquest.is_settled or inquest.step.journal.is_too_large else inquest
+        return None if inquest.is_settled else inquest
 
     def _run(self, inquest: Inquest | None, entries: list[Entry], run: Method) -> Any:
         if inquest is None or not entries:
@@ -147,11 +144,16 @@ class Catcher:
         launched = instrument.recorder.count_afresh()
         try:
             with contextlib.ExitStack() as stack:
-                with self._warn.on_failure("keep a step"):
-                    step = inquest.step
+                step, is_kept = inquest.step, False
+                keeping = functools.partial(self._warn.on_failure, "keep a step")
+                with keeping():
                     stack.enter_context(step.journal.running(entries, is_eager=step.is_eager))
-                self._thread.inquest = inquest
-                result = run()
+                    is_kept = True
+                if not is_kept:  # no later call could be reached across this one
+                    step.journal.clear()
+                self._thread.inquest, first = inquest, entries[0]
+                presence = witness.Presence.shared()
+                result = presence.call(run, first.batch, first.log, keeping, is_eager=step.is_eager)
         except NumericsError:
             self._thread.inquest = None
             self.look()
@@ -161,13 +163,13 @@ class Catcher:
         inquest.step.note_steps(launched)
         # A Probe's one run may be recorded after the call, from what it returned.
         inquest.runs.update(
-            launched if instrument.optimizers else instrument.recorder.steps_launched
+            launched if instrument.follows_optimizers else instrument.recorder.steps_launched
         )
         with self.replaying():
             inquest.after_call(entries)
         return result
 
-    def _note(self, access: accesses.Access) -> None:
+    def _note(self, presence: witness.Presence, access: accesses.Access) -> None:
         if not self._thread.is_replaying:
             with self._warn.on_failure("keep a variable"):
                 for inquest in list(self._inquests.values()):
@@ -177,10 +179,8 @@ class Catcher:
         pipeline = self._session.pipeline
         pipeline.review()
         for number, run in pipeline.runs.items():
-            was_missed = number in self._excuses or not self._replays[number].steps
-            if was_missed and run.errors and not run.failure:
-                why = self._excuses.get(number, _OUT_OF_REACH)
+            if not self._replays[number].steps and run.errors and not run.failure:
                 fix = "call probe.explain(step, *batch) on it."
                 pipeline.save_findings(
-                    number, [diagnosis("note", "not-replayed", Cause(), why, fix)]
+                    number, [diagnosis("note", "not-replayed", Cause(), _OUT_OF_REACH, fix)]
                 )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from probe._attach.catching.journal import MEMORY_BOUND, Entry
+from probe._attach.catching.journal import Entry
 from probe._attach.catching.rewind import is_ruined, rewound
 from probe._attach.catching.steps import Step
 from probe._attach.session import Session
@@ -17,12 +18,18 @@ from probe._findings.parts import Cause, Harm
 from probe._recording.live_run import LiveRun, Suspect
 from probe._storage.failure import SavedStep
 from probe._tf import owners
+from probe._tf.batch_data import as_data
 from probe._tf.instrument import diverted
 from probe._tf.private import accesses
+from probe._tf.private.forks import ForkError
+from probe._tf.private.functions import PYTHON_CALLS
 
 _MOST_SUSPECTS = 8  # of a run: a replay takes seconds, and a fault that recurs tells nothing new
 _REVIEW_ENTRIES, _REVIEW_BYTES = 256, 256 << 20
 _MARGIN = 64  # a rule may need this many steps after a harm began, to be sure of it
+_COPIES_IN_A_REPLAY = 10
+_TOO_LARGE = "The step was saved, but there is too little free memory to replay it."
+_UNSEEN = "The step was traced before it was watched, and could not be traced apart again: {}."
 
 
 @dataclass
@@ -59,6 +66,8 @@ class Inquest:
 
     def after_call(self, entries: list[Entry]) -> None:
         """Waits for the device only in order to replay."""
+        if not self._journal.entries:
+            return
         if any(not self._replays[run].steps for run in self.runs):
             self.look(also=self._journal.entries[0])
         elif any(self._open_suspects(run) for run in self.runs):
@@ -72,7 +81,7 @@ class Inquest:
         self._unreviewed_bytes += sum(entry.size for entry in entries)
         if self._unreviewed_entries >= _REVIEW_ENTRIES or self._unreviewed_bytes >= _REVIEW_BYTES:
             self._review_soon()
-        self._journal.shrink_to(MEMORY_BOUND)
+        self._journal.shrink()
 
     def finish(self) -> None:
         """Look into what showed too late, and at the last step if the run has doubled."""
@@ -153,12 +162,15 @@ class Inquest:
 
     def _replay(self, run: int, numbers: list[range], index: int, suspect: Suspect) -> None:
         replays, live = self._replays[run], self._pipeline.runs[run]
-        rerun = self.step.rerunner()
+        fits = _fits_in_memory(self._journal.state_bytes)
+        if not fits and not suspect.did_harm:
+            replays.steps.add(max(numbers[index].start, suspect.step))
+            return
 
         def rerun_unrecorded(entry: Entry) -> None:
             # Should the step be traced meanwhile, it must get its ops.
             with self._instrument.recorder.ignoring(self.runs), diverted(lambda asked, _: asked):
-                rerun(entry)
+                self.step.rerun(entry)
 
         with rewound(self._journal, index, rerun_unrecorded, self._guarded()) as reached:
             entry, first = self._journal.entries[reached], numbers[reached].start
@@ -167,17 +179,32 @@ class Inquest:
             if number in replays.steps and (live.failure or not suspect.did_harm):
                 return
             replays.steps.add(number)
-            history = self._pipeline.catch_up(live.recent)
-            step = self.step.to_explain(entry)
-            found = list(explain_recorded(step, entry.args, at_step=number, history=history))
+            # The weights first: they matter most, and the replay may fail.
+            is_new = not live.failure
+            if suspect.did_harm and is_new:
+                self._save(run, entry, number)
+            found = self._explained(entry, number, live) if fits else [_note(_TOO_LARGE, number)]
             errors = [finding for finding in found if finding.severity == "error"]
-            if (errors or suspect.did_harm) and not live.failure:
-                values = owners.values_of(*self._owners(run))
-                saved = SavedStep(number, owners.as_data(entry.args), *values)
-                self._pipeline.save_failure(run, saved)
+            if errors and not live.failure:
+                self._save(run, entry, number)
+            if is_new and live.failure:
                 found += self._caveats(entry, first, number, suspect.step)
         replays.is_settled |= any(e.symptom and e.symptom.harm is Harm.NON_FINITE for e in errors)
         self._pipeline.save_findings(run, found)
+
+    def _save(self, run: int, entry: Entry, number: int) -> None:
+        models, optimizer = self._owners(run)
+        batch, keywords = as_data((entry.args, entry.kwargs))
+        values, kind = owners.values_of(models, optimizer), owners.kind_of(optimizer)
+        self._pipeline.save_failure(run, SavedStep(number, batch, *values, kind, keywords))
+
+    def _explained(self, entry: Entry, number: int, live: LiveRun) -> list[Finding]:
+        try:
+            trace = self.step.trace(entry)
+        except ForkError as error:
+            return [_note(_UNSEEN.format(error), number, "watch the step from its first call.")]
+        history = self._pipeline.catch_up(live.recent)
+        return list(explain_recorded(trace, at_step=number, history=history))
 
     def _caveats(self, entry: Entry, first: int, number: int, suspected: int) -> list[Finding]:
         said = []
@@ -187,10 +214,23 @@ class Inquest:
             said.append(
                 f"One call ran several steps, so its variables are those of step {first:,}."
             )
-        if self._journal.other_state and not entry.is_snapshot:
+        unkept = self._journal.other_state - PYTHON_CALLS
+        if unkept and not entry.is_snapshot and not self.step.is_eager:
             said.append(
                 "Its variables come from running the steps before it again, and may differ because "
-                f"of {', '.join(sorted(self._journal.other_state))}."
+                f"of {', '.join(sorted(unkept))}."
             )
         why = " ".join([f"run.failure holds step {number:,}.", *said])
-        return [diagnosis("note", "not-replayed", Cause(), why, "", step=number)] if said else []
+        return [_note(why, number)] if said else []
+
+
+def _note(why: str, step: int, fix: str = "") -> Finding:
+    return diagnosis("note", "not-replayed", Cause(), why, fix, step=step)
+
+
+def _fits_in_memory(state_bytes: int) -> bool:
+    """Linux ends a process that takes too much, and raises no error."""
+    with contextlib.suppress(OSError, KeyError), open("/proc/meminfo") as file:
+        available = dict(line.split()[:2] for line in file)["MemAvailable:"]
+        return _COPIES_IN_A_REPLAY * state_bytes < int(available) << 10
+    return True

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterator
 
 import tensorflow as tf
 
-from probe._attach.catching.journal import Entry, Journal, Values
+from probe._attach.catching.journal import Entry, Journal
+from probe._attach.catching.store import Values, loaded
 from probe._tf.private import accesses
 
 
@@ -19,7 +20,7 @@ def rewound(
 
     Gives the index that it went to. Afterwards every variable is as it was.
     """
-    present = accesses.read_all(journal.handles)
+    present = journal.read()
     try:
         yield _go_back(journal, index, rerun, guarded)
     finally:
@@ -49,9 +50,9 @@ def _go_back(
 
 def is_ruined(values: Values, guarded: Collection[int]) -> bool:
     floats = (v for key, v in values.copy().items() if key in guarded and v.dtype.is_floating)
-    return not all(tf.reduce_all(tf.math.is_finite(value)) for value in floats)
+    return not all(tf.reduce_all(tf.math.is_finite(loaded(value))) for value in floats)
 
 
 def _write(journal: Journal, values: Values) -> None:
     for key, value in values.items():
-        accesses.write(journal.handles[key], value)
+        accesses.write(journal.handles[key], loaded(value))

@@ -12,8 +12,14 @@ import tensorflow as tf
 
 from probe._attach.catching.batches import Borrower, as_arguments
 from probe._attach.catching.journal import Entry, Journal
-from probe._tf.private import functions, keras_parts
-from probe._tf.recorder import Recorder
+from probe._attach.catching.store import Store
+from probe._explain import run_recorded
+from probe._explain.trace import recorded
+from probe._explain.trace.apart import capture_apart
+from probe._explain.trace.capture import Trace, parameter_names
+from probe._recording.recorder import Recorder
+from probe._tf.private import accesses, functions, keras_state
+from probe._tf.private.call_log import CallLog, call_again
 
 
 class FunctionStep:
@@ -21,8 +27,8 @@ class FunctionStep:
 
     model = None
 
-    def __init__(self, function: Callable[..., Any], recorder: Recorder) -> None:
-        self.journal = Journal()
+    def __init__(self, function: Callable[..., Any], recorder: Recorder, store: Store) -> None:
+        self.journal = Journal(store)
         self.is_eager = not functions.is_tf_function(function) or tf.config.functions_run_eagerly()
         self._function, self._launched = function, recorder.steps_launched
         self._launched_before = self._launched.copy()
@@ -44,31 +50,48 @@ class FunctionStep:
         """How many of the run's have been counted. The device may find that to be a multiple."""
         return self._launched[run] - self._launched_before[run]
 
-    def to_explain(self, entry: Entry) -> Any:
-        return functools.partial(self._function, **entry.kwargs) if entry.kwargs else self._function
+    def named(self, entry: Entry) -> dict[str, Any]:
+        return dict(zip(self._names(len(entry.args)), entry.args, strict=True)) | entry.kwargs
 
-    def rerunner(self) -> Callable[[Entry], object]:
+    @functools.cached_property
+    def _parameters(self) -> list[str]:
+        return parameter_names(self._function)
+
+    def _names(self, count: int) -> list[str]:
+        return [*self._parameters[:count], *map(str, range(len(self._parameters), count))]
+
+    def trace(self, entry: Entry) -> Trace:
+        if trace := recorded.trace_of_call(entry.log, self.named(entry)):
+            return trace
+        step = functools.partial(self._function, **entry.kwargs) if entry.kwargs else self._function
+        trace = capture_apart(step, entry.args, training=True)
+        return recorded.with_kept(trace, recorded.kept_of(entry.log))
+
+    def rerun(self, entry: Entry) -> None:
         """Only a step with no state but its variables has calls that need running again."""
-        return lambda entry: self._function(*entry.args, **entry.kwargs)
+        call_again(entry.log, entry.batch)
 
 
 class FitStep:
     """A Keras model's train function, which may run several batches in a call."""
 
-    def __init__(self, model: Any, train_function: Callable[[Any], Any]) -> None:
+    def __init__(self, model: Any, train_function: Callable[[Any], Any], store: Store) -> None:
         self.model, self._train_function = model, train_function
-        self.journal = Journal(ignored_state=("Iterator",))
+        self.journal = Journal(store, ignored_state=("Iterator",))
         self.is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
         self._borrower = Borrower(model)
         self._batches, self._gives_tuples = 0, True
 
     def entries(self, batches: Iterator[Any]) -> tuple[list[Entry], Iterator[Any]]:
         taken, batches = self._borrower.borrow(batches)
-        counts = range(self._batches, self._batches + len(taken))
+        first, log = self._batches, CallLog()
         self._batches += len(taken)
         self._gives_tuples = not taken or type(taken[0]) is tuple
-        pairs = zip(taken, counts, strict=True)
-        return [Entry(as_arguments(batch), {}, _always(count)) for batch, count in pairs], batches
+        entries = [
+            Entry(as_arguments(batch), {}, _always(first + i), log, (i, len(taken)))
+            for i, batch in enumerate(taken)
+        ]
+        return entries, batches
 
     def note_steps(self, launched: collections.Counter[int]) -> None:
         """Each batch is taken to make as many as any other."""
@@ -76,29 +99,28 @@ class FitStep:
     def steps(self, run: int) -> int:
         return self._batches
 
-    def _packed(self, entry: Entry) -> Any:
-        return entry.args if self._gives_tuples else entry.args[0]
+    def named(self, entry: Entry) -> dict[str, Any]:
+        names = ["x", "y", "sample_weight", *map(str, range(3, len(entry.args)))]
+        return dict(zip(names, entry.args, strict=False))
 
-    def to_explain(self, entry: Entry) -> Any:
-        return self.model
+    def trace(self, entry: Entry) -> Trace:
+        compiled = bool(self.model.jit_compile)
+        if trace := recorded.trace_of_batch(entry.log, self.named(entry), *entry.place, compiled):
+            return trace
+        trace = capture_apart(self.model, entry.args, training=True)
+        return recorded.with_kept(trace, recorded.kept_of(entry.log, *entry.place))
 
-    def rerunner(self) -> Callable[[Entry], object]:
-        """By the train function itself, which gives the very same bits, unless that would move
-        its random ops on."""
-        model = self.model
-
-        def repeat(entry: Entry) -> None:
-            with keras_parts.one_step_a_call(model):
-                self._train_function(self._borrower.lend([self._packed(entry)]))
-
-        def train(batch: Any) -> Any:
-            step = functions.python_body(model.train_step)
-            return model.distribute_strategy.run(step, args=(batch,))
-
-        if not self.journal.other_state:
-            return repeat
-        compiled = tf.function(train, autograph=False, jit_compile=model.jit_compile or None)
-        return lambda entry: compiled(self._packed(entry))
+    def rerun(self, entry: Entry) -> None:
+        """By the train function itself, which gives the very same bits, unless that would change
+        more than its variables."""
+        if self.journal.other_state:
+            step, result = run_recorded(self.trace(entry))
+            for variable, value in result.state.items():
+                accesses.write(step.inputs[variable.parameter], value)
+        else:
+            packed = entry.args if self._gives_tuples else entry.args[0]
+            with keras_state.one_step_a_call(self.model):
+                self._train_function(self._borrower.lend([packed]))
 
 
 def _always(count: int) -> Callable[[int], range]:

@@ -62,6 +62,8 @@ class _KerasHook:
             self._attachment = self._attachment or _new_attachment()
             action(self._attachment)
         except Exception as error:
+            if os.environ.get("PROBE_RAISE"):
+                raise
             print(f"probe: process {os.getpid()} is not recorded: {error!r}", file=sys.stderr)
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from probe._analysis.thresholds import (
     ABOVE_NOISE,
+    HARMFUL,
     NOTICEABLE,
     PLAN_LAYER_ERROR,
     PLAN_LOSS_ERROR,
@@ -78,13 +79,15 @@ class Reference:
         if error == math.inf:
             return f"{subject} not finite"
         noise = self._noise[name]
+        # However sensitive the model is, a result that is far from float32's is not verified.
+        excused = min(ABOVE_NOISE * noise, HARMFUL)
         if name == LOSS:
-            allowed = max(PLAN_LOSS_ERROR, 0 if self._has_loss else ABOVE_NOISE * noise)
+            allowed = max(PLAN_LOSS_ERROR, 0 if self._has_loss else excused)
         elif name == _ALL_GRADIENTS:
-            allowed = max(NOTICEABLE, ABOVE_NOISE * noise)
+            allowed = max(NOTICEABLE, excused)
         else:
             # A gradient that any jitter replaces is float32's own rounding of zero.
-            allowed = max(PLAN_LAYER_ERROR, ABOVE_NOISE * noise) if noise < 0.5 else math.inf
+            allowed = max(PLAN_LAYER_ERROR, excused) if noise < 0.5 else math.inf
         return f"{subject} {percent(error)} off" if error > allowed else ""
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from probe._core.patching import Patches
 from probe._explain.plan.casts import is_float_tensor
 from probe._explain.plan.tree import OUTSIDE, Tree
-from probe._tf.patching import Patches
 from probe._tf.private.layer_kinds import package_of
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._tf.private.graphs import unconverted
-from probe._tf.private.keras_parts import carry_over
+from probe._core.patching import unconverted
+from probe._tf.private.keras_state import carry_over
 
 _FORMATS = (tf.float16, tf.bfloat16, tf.float32)
 

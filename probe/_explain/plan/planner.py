@@ -32,7 +32,8 @@ from probe._explain.rules.obstacles import summary
 from probe._explain.trace.capture import capture
 from probe._explain.trace.step import Step
 from probe._findings.finding import Findings
-from probe._tf.private import keras_parts
+from probe._keras import keras_parts
+from probe._tf.private.names import PLANS
 
 
 def plan(
@@ -51,6 +52,7 @@ def plan(
     `progress` shows each stage on stderr. By default that starts once the call is slow.
     """
     keras_parts.require_keras_layer(model)
+    PLANS.require()
     name = getattr(policy, "name", policy)
     if name not in POLICIES:
         raise ValueError(f"policy must be {' or '.join(map(repr, POLICIES))}, not {name!r}")
@@ -101,7 +103,7 @@ class _Planner:
         self.reasons |= self.ranges.too_large() if before.fault else self.ranges.nearly_too_large()
         if not (before.fault or self.reasons):
             return self._verified(before)
-        if not self._search():
+        if not self._search() or self._run(frozenset(self.reasons)).fault:
             return self._no_plan(widest_layout, before)
         return self._verified(before)
 

@@ -21,9 +21,8 @@ from probe._explain.search.sizes import peak_of
 from probe._explain.trace.location import forward_of, op_name
 from probe._explain.trace.program import HALVES, Node, Value, downstream, source
 from probe._tf.private import layer_kinds
+from probe._tf.private.compiling import KERAS_SCALE
 
-KERAS_SCALE = 2.0**15
-"""Where Keras's loss scaler starts."""
 _AMPLE_GRADIENT = 2.0**8
 _HIGHEST_SCALE = 2.0**100
 _INPUT = "its input reaches"

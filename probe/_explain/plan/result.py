@@ -7,13 +7,15 @@ from typing import Any
 
 from probe._core.paths import local_path
 from probe._core.text import counted, printable
-from probe._core.warn import warn
+from probe._explain.plan import carrying
 from probe._explain.plan.contents import Contents, from_json, to_json
-from probe._explain.plan.layout import install
+from probe._explain.plan.layout import in_float32, install
 from probe._explain.plan.text import describe
 from probe._explain.plan.tree import Description, Tree
 from probe._findings.finding import Findings
-from probe._tf.private import keras_parts, policies
+from probe._keras import keras_parts
+from probe._tf.private import compiling
+from probe._tf.private.names import PLANS
 
 
 class Plan:
@@ -29,7 +31,7 @@ class Plan:
 
     @property
     def verified(self) -> bool:
-        """True if the planned model was run, and agreed with float32."""
+        """True if the planned model was run, and came near float32."""
         return self._contents.after is not None
 
     @property
@@ -45,31 +47,39 @@ class Plan:
     def apply(self, model: Any) -> None:
         """Give the policy and the plan to this model, or another of the same structure, in place.
 
-        Under mixed_float16, the optimizer that it is compiled with gets a loss scaler.
+        Under mixed_float16, the optimizer that it is compiled with, now or later, gets a loss
+        scaler. Saved copies and clones of the model have the plan too.
         """
         contents = self._contents
         keras_parts.require_keras_layer(model)
+        PLANS.require()
         if not self.verified:
             raise ValueError(f"There is no plan to apply, since {contents.obstacle}.")
         tree = Tree(model)
         if difference := _difference(contents.layers, tree):
             raise ValueError(printable(f"This plan is for another model: {difference}."))
         install(tree, contents.layout).pop_all()
-        has_float16 = any(setting.dtype == "float16" for setting in contents.layout)
-        if has_float16 and keras_parts.is_keras_model(model):
-            self._add_loss_scaling(model)
+        carrying.carry(tree)
+        if keras_parts.is_keras_model(model):
+            earlier = compiling.stop_scaling_when_compiled(model)
+            if any(setting.dtype == "float16" for setting in contents.layout):
+                scale = self.loss_scale or compiling.KERAS_SCALE
+                compiling.scale_loss_when_compiled(model, scale)
+                compiling.add_loss_scaler(model, scale, replacing=earlier)
 
-    def _add_loss_scaling(self, model: Any) -> None:
-        if model.compute_dtype != "float16":
-            policies.scale_loss_when_compiled(model)
-        if keras_parts.has_stock_train_step(model):
-            options = {"initial_scale": self.loss_scale} if self.loss_scale else {}
-            policies.add_loss_scaler(model, **options)
-        elif policies.lacks_loss_scaler(model):
-            warn(
-                "the model was compiled with no loss scaler, which float16 needs. Compile it "
-                "again, and see that its train_step scales the loss."
-            )
+    @staticmethod
+    def remove(model: Any) -> None:
+        """Take any plan off a model, in place, and leave it in float32 with no loss scaler.
+
+        The weights and the optimizer's state stay. Once saved, it loads without probe.
+        """
+        keras_parts.require_keras_layer(model)
+        PLANS.require()
+        tree = Tree(model)
+        carrying.drop(tree)
+        install(tree, in_float32(tree)).pop_all()
+        for layer in filter(keras_parts.is_keras_model, tree.layers):
+            compiling.remove_loss_scaler(layer)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON."""

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from probe._explain.plan.casts import is_float_tensor
 from probe._explain.trace.capture import as_fit_would
+from probe._keras.keras_parts import PACKAGES
 from probe._tf.private import layer_kinds
-from probe._tf.private.keras_parts import PACKAGES
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from probe._core.tables import share
 from probe._core.text import counted, printable, table
 from probe._explain.plan.agreement import Errors
 from probe._explain.plan.contents import SAVES_CASTS, Contents
-from probe._explain.plan.ranges import KERAS_SCALE
 from probe._explain.plan.tree import OUTSIDE
 from probe._explain.replay.measures import percent
+from probe._tf.private.compiling import KERAS_SCALE
 
 _WIDTH, _MINOR_ROWS, _LITTLE_WORK = 100, 2, 0.5
 _DIGITS = re.compile(r"\d+")
@@ -96,11 +96,9 @@ def _footing(plan: Contents) -> str:
         sentences.append(f"{run}, with a loss scale of {scale}.")
         if plan.loss_scale > KERAS_SCALE:
             start = f"initial_scale={scale.replace('^', '.0**')}"
-            sentences.append(f"Keras's scaler starts lower: give it {start}.")
+            sentences.append(f"In a loop of your own, give Keras's scaler {start}.")
     else:
         sentences.append(f"{run}.")
     if not plan.has_loss:
         sentences.append("With no loss, the backward pass was not checked.")
-    if any(setting.inputs or setting.outputs for setting in plan.layout):
-        sentences.append("model.save does not keep the plan's casts: apply it again after loading.")
     return textwrap.fill(" ".join(sentences), _WIDTH)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+from probe._keras.planned import own_class
 from probe._tf.private import layer_kinds
 
 OUTSIDE = -1
@@ -87,4 +88,4 @@ class Tree:
     def _build(self, number: int) -> tuple[Any, ...]:
         # A block's own variables are left out: often the first alone holds a table for them all.
         parts = tuple(map(self._build, self.children[number]))
-        return type(self.layers[number]), parts or self.descriptions[number].shapes
+        return own_class(type(self.layers[number])), parts or self.descriptions[number].shapes

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from probe._core.patching import unconverted
 from probe._core.progress import Progress
 from probe._explain.plan.calls import Calls
 from probe._explain.plan.layout import Layout, install
@@ -26,7 +27,6 @@ from probe._explain.trace.step import Step, Variable
 from probe._findings.finding import Finding
 from probe._tf.private.draws import repeatable_draws
 from probe._tf.private.functions import python_body
-from probe._tf.private.graphs import unconverted
 
 
 class RunError(Exception):

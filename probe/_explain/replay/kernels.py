@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from probe._explain.trace.program import Node, is_half
-from probe._tf.private.functions import read_only_array, run_op
+from probe._tf.private import functions
+from probe._tf.private.functions import PYTHON_CALLS, read_only_array, run_op
 from probe._tf.private.variables import scratch_variable
 
 VARIABLE_READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
-PYTHON_CALLS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 # In float32 these would compute something else.
 _FIXED_FORMAT = {"Bitcast", "DecodeRaw", "ParseTensor", "XlaCallModule", *PYTHON_CALLS}
 # These accumulate in float32 on any device, and their 16-bit CPU kernels are very slow.
@@ -66,7 +66,7 @@ def is_finite(array: np.ndarray) -> bool:
 
 
 def is_random(node: Node) -> bool:
-    return "Random" in node.type or "TruncatedNormal" in node.type or "Multinomial" in node.type
+    return functions.is_random(node.type)
 
 
 def without_zeros(uniform: Any) -> Any:

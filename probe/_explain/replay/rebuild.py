@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.replay.kernels import PYTHON_CALLS, cast, widened
+from probe._explain.replay.kernels import cast, widened
 from probe._explain.replay.replayer import SIDE_EFFECTS, TABLE_READERS, Replayer
 from probe._explain.trace.program import HALVES, Node, Value, downstream
 from probe._explain.trace.step import Step
@@ -70,7 +70,7 @@ def _unwanted(step: Step) -> set[Node]:
     def is_unsafe(node: Node) -> bool:
         foreign = any(v.dtype == tf.resource and v not in copied for v in node.inputs)
         is_harmless = node.bodies or node.type in {"Identity", *TABLE_READERS}
-        return (foreign and not is_harmless) or node.type in PYTHON_CALLS
+        return (foreign and not is_harmless) or node.type in functions.PYTHON_CALLS
 
     unwanted = {n for n in nodes if n.is_recording or n.type in SIDE_EFFECTS or is_unsafe(n)}
     needed = {value for node in nodes for body in node.bodies for value in body.results}

@@ -16,17 +16,21 @@ import tensorflow as tf
 
 from probe._core.progress import Progress
 from probe._explain.replay.kernels import (
-    PYTHON_CALLS,
     VARIABLE_READERS,
     Kernels,
     Precision,
+    cast,
     is_finite,
     is_random,
     to_numpy,
+    widened,
     without_zeros,
 )
+from probe._explain.trace.kept import Kept, answer, turn_with
 from probe._explain.trace.program import CALLS, CONDS, HALVES, LOOPS, Body, Node, Value
 from probe._explain.trace.step import Step, Variable
+from probe._tf.private.call_log import Exchange
+from probe._tf.private.functions import PYTHON_CALLS
 
 # A loop that waits for convergence may never end in another precision.
 MAX_ITERATIONS = 100_000
@@ -35,6 +39,7 @@ SIDE_EFFECTS = {"NoOp", "Assert", "PrintV2", "VarIsInitializedOp", "DisableCopyO
 _PASS_THROUGH = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "Print"}
 _PASS_THROUGH |= {"CheckNumerics", "CheckNumericsV2", "EnsureShape", "DebugIdentityV2"}
 TABLE_READERS = {"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"}
+NOT_CALLED_AGAIN = "its Python is not called again, and had other values than this replay"
 _VARIABLE_WRITERS = ("Assign", "Resource", "RngReadAndSkip", "RngSkip", "Stateful")
 
 
@@ -127,6 +132,10 @@ class _Finished(Exception):
     """Everything asked for is known."""
 
 
+class _Unknown(Exception):
+    """Only the user's Python could tell."""
+
+
 class _Replay:
     def __init__(
         self,
@@ -194,6 +203,8 @@ class _Replay:
             return [missing or Missing(node, reason)] * count
         try:
             return self._run_kernel(node, inputs)
+        except _Unknown:
+            return [Missing(node, NOT_CALLED_AGAIN)] * count
         except tf.errors.OpError as error:
             missing = Missing(node, re.sub(r"\{\{.*?\}\} *", "", error.message).split("\n")[0])
             self.outcome.raised = self.outcome.raised or missing
@@ -235,6 +246,9 @@ class _Replay:
     def _compute(self, node: Node, inputs: list[Any], dtypes: list[Any]) -> list[Any]:
         kernels, draws = self.replayer.kernels, self.replayer.draws
         precision = Precision.NATIVE if node in self.native else self.others
+        kept = self.replayer.step.trace.kept
+        if kept and node.type in PYTHON_CALLS:
+            return self._call_python(node, inputs, dtypes, kept)
         if not is_random(node):
             return kernels.run(node, inputs, dtypes, precision)
         # Every replay must see the same dropout mask.
@@ -242,10 +256,30 @@ class _Replay:
         self.draw_counts[node] += 1
         if node.type.startswith("Stateless"):
             drawn = kernels.run(node, inputs, dtypes, precision)
+        elif kept and node.op.name in kept.exchanges:
+            drawn = kept.exchanges[node.op.name][0].outputs
         else:
             drawn = draws[key] = draws.get(key) or kernels.run(node, inputs, dtypes, precision)
         is_coarse = "Uniform" in node.type and node.outputs[0].dtype in HALVES
         return [without_zeros(drawn[0])] if is_coarse and node not in self.native else list(drawn)
+
+    def _call_python(self, node: Node, inputs: list[Any], dtypes: list[Any], kept: Kept) -> Any:
+        exchanges = kept.exchanges.setdefault(node.op.get_attr("token").decode(), [])
+        turn = self.draw_counts[node]
+        self.draw_counts[node] += 1
+        is_new = turn == len(exchanges)
+        if kept.may_call and (is_new or node.type == "PyFuncStateless"):
+            results = self.replayer.kernels.run(node, inputs, dtypes, Precision.NATIVE)
+            exchanges += [Exchange(list(map(cast, inputs, dtypes)), list(results))] * is_new
+            return results
+        if node.type == "PyFuncStateless":
+            turn = turn_with(exchanges, inputs, turn)
+        is_linear = node.origin.backward and node.type == "EagerPyFunc"
+        given = answer(exchanges[turn], inputs, is_linear) if turn < len(exchanges) else None
+        if given is None:
+            raise _Unknown
+        is_native = node in self.native
+        return [_as_output(*pair, is_native) for pair in zip(given, node.outputs, strict=False)]
 
     def _run_control_flow(self, node: Node, inputs: list[Any]) -> list[Any]:
         if node.type in CALLS:
@@ -277,6 +311,11 @@ class _Replay:
         return [Missing(node, f"it had not ended after {MAX_ITERATIONS:,} rounds")] * len(state)
 
 
+def _as_output(given: Any, output: Value, is_native: bool) -> Any:
+    dtype = output.dtype if is_native else widened(output.dtype)
+    return cast(tf.convert_to_tensor(given, tf.string if dtype == tf.string else None), dtype)
+
+
 def _has_nan(tensor: Any) -> bool:
     return not isinstance(tensor, Missing) and bool(np.isnan(to_numpy(tensor)).any())
 
@@ -285,7 +324,9 @@ def _is_safe(node: Node, inputs: list[Any]) -> bool:
     """Whether the op leaves the world outside the replay as it is."""
     resources = [x for x, v in zip(inputs, node.inputs, strict=True) if v.dtype is tf.resource]
     if not resources:
-        return not node.type.startswith(("Write", "Save", "Collective", "Nccl"))
+        return not node.type.startswith(
+            ("Write", "Save", "MergeV2Checkpoints", "Abort", "Collective", "Nccl")
+        )
     if all(isinstance(resource, Variable) for resource in resources):
         return node.type in VARIABLE_READERS or node.type.startswith(_VARIABLE_WRITERS)
     return node.type in TABLE_READERS

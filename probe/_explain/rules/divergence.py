@@ -12,7 +12,7 @@ from probe._explain.replay import measures
 from probe._explain.replay.replayer import Replayer
 from probe._findings.finding import Finding, diagnosis, sentences
 from probe._findings.parts import Cause, Harm, Symptom
-from probe._tf.private.keras_parts import optimizer_name
+from probe._keras.keras_parts import optimizer_name
 
 _UPDATES = 3
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from probe._analysis.thresholds import ABOVE_NOISE, FLOAT32_NOISE, HARMFUL, MOSTLY_LOST, NOTICEABLE
+from probe._analysis.thresholds import ABOVE_NOISE, HARMFUL, MOSTLY_LOST, NOTICEABLE
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
 from probe._explain.replay.kernels import Precision, writes_variables
@@ -15,10 +15,10 @@ from probe._explain.rules.accusation import accuse
 from probe._explain.rules.cancellation import explain_cancellation
 from probe._explain.rules.compiled import soften_if_xla_hides
 from probe._explain.search.blame import find_culprits
+from probe._explain.search.nearness import sums_a_bias, without_true_zeros
 from probe._explain.search.suspects import Damage, inspect
-from probe._explain.trace.location import adds_a_variable, forward_of
 from probe._explain.trace.program import Node, is_half, upstream
-from probe._explain.trace.step import Step, Variable
+from probe._explain.trace.step import Variable
 from probe._findings.finding import Finding, Severity
 
 # Rounding alone does these, so the noise that rounding gives is no excuse for them.
@@ -47,7 +47,7 @@ class _Inquiry:
         if not limits:
             return []
         # Many models train well with their bias gradients summed in 16 bits, as CPUs do it.
-        candidates = {node for node in self.step.halves if not _sums_a_bias(self.step, node)}
+        candidates = {node for node in self.step.halves if not sums_a_bias(self.step, node)}
         # Faults can also hide in ops that each look fine beside their float32 twin.
         return self._blame(candidates & self.damage.keys(), limits, "error") or self._blame(
             candidates, limits, "warning"
@@ -55,7 +55,7 @@ class _Inquiry:
 
     def from_rounding(self) -> list[Finding]:
         harmed = {name: error for name, error in self.errors.items() if error > HARMFUL}
-        harmed = _without_true_zeros(harmed, self.exact)
+        harmed = without_true_zeros(harmed, self.exact)
         if not any(self.noise.get(name, 0) * ABOVE_NOISE > HARMFUL for name in harmed):
             return []
         suspects = [node for node, damage in self.damage.items() if damage.kind in _MANTISSA_KINDS]
@@ -109,24 +109,6 @@ class _Inquiry:
             self.exam, culprits, self.damage, *opening, harmed=harmed, severity=severity
         )
         return [finding]
-
-
-def _sums_a_bias(step: Step, node: Node) -> bool:
-    forward = forward_of(step, node)
-    is_sum = node.origin.backward and node.type in ("BiasAddGrad", "Sum")
-    return is_sum and forward.type in ("BiasAdd", "AddV2") and adds_a_variable(forward)
-
-
-def _without_true_zeros(harmed: dict[Quantity, float], exact: Measures) -> dict[Quantity, float]:
-    """Where the true gradient is zero, any replay gives only noise."""
-    largest = max(
-        (measures.norm(exact[name]) for name in exact if name.kind == "gradient"), default=0
-    )
-    return {
-        name: error
-        for name, error in harmed.items()
-        if name.kind != "gradient" or measures.norm(exact[name]) > FLOAT32_NOISE * largest
-    }
 
 
 def lost_updates(exam: Examination) -> list[Finding]:

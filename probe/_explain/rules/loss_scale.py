@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from probe._analysis.rules.non_finite import MEASURE_THE_SCALE
+from probe._analysis.dialects import MEASURE_THE_SCALE
 from probe._analysis.thresholds import SCALE_FALL
 from probe._core.text import number
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
-from probe._explain.rules.remedies import TRIED
+from probe._explain.rules.remedies import UNTRIED, Fix, tried_fix
+from probe._explain.rules.trials import Tried
+from probe._explain.search.nearness import shortfall
 from probe._explain.search.scales import Scale, rescaled
 from probe._explain.trace.location import source_line
-from probe._explain.trace.program import Value, upstream
 from probe._explain.trace.step import Objective, Step
 from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Cause, Harm, Remedy, Symptom
-from probe._tf.private.keras_parts import optimizer_name
+from probe._keras.keras_parts import optimizer_name
 
 
 def place(step: Step, objective: Objective | None = None) -> Cause:
@@ -35,9 +36,7 @@ def scale_too_high(exam: Examination) -> Iterator[Finding]:
     largest, cause = max(exam.scales, key=lambda scale: scale.value), place(exam.step)
     now = min((now for _, now in exam.fallen_scales), default=largest.value)
     why = f"Gradients overflow at loss scale {number(now)}, and not at {number(safe)}."
-    symptom, remedy = Symptom(Harm.NON_FINITE), Remedy(loss_scale=safe)
     kind = "loss-scale-too-high"
-    fix = f"use a scale of {number(safe)} {TRIED}, or a dynamic one (probe.LossScaleOptimizer)."
     if exam.is_scale_measured:
         if largest.variable and largest.value == float(largest.variable.start):
             why += " This step is skipped, and the scaler comes down by itself."
@@ -49,21 +48,54 @@ def scale_too_high(exam: Examination) -> Iterator[Finding]:
             f"Gradients overflow even at loss scale 1, and not at {number(safe)}. The scale cannot "
             "go below 1, so every such step is skipped."
         )
-        fix = (
-            f"let the scale fall below 1 {TRIED}, as probe.LossScaleOptimizer does, or divide the "
-            f"loss by {1 / safe:,.0f} or more: take a mean in place of a sum."
-        )
     elif now <= safe:
         return
     elif any(v.trainable for v in measures.newly_non_finite(exam.restarted, exam.as_written)):
         why += " Nothing skips the step, so the inf reaches the variables."
-    elif largest.factor and _is_constant(largest.factor.value):
+    elif largest.is_fixed:
         why += " The scale is fixed, so it will not come down."
     else:
         why += " This step is skipped, which is routine for a dynamic loss scale."
         yield diagnosis("note", "routine-overflow", cause, why, "")
         return
-    yield diagnosis("error", kind, cause, why, fix, symptom=symptom, remedy=remedy, verified=True)
+    fix, symptom = (
+        _lower_scale(exam, safe, now, kind == "loss-scale-floor"),
+        Symptom(Harm.NON_FINITE),
+    )
+    yield diagnosis(
+        "error",
+        kind,
+        cause,
+        why,
+        fix.text,
+        symptom=symptom,
+        remedy=fix.remedy,
+        verified=fix.verified,
+    )
+
+
+def _lower_scale(exam: Examination, safe: float, now: float, has_floor: bool) -> Fix:
+    """The search for a `safe` one takes long strides, and may have passed those that work."""
+    lack = shortfall(exam.replayer, exam.native, exam.reference)
+    while lack and 2 * safe < now:
+        replayer = rescaled(exam.restarted, exam.scales, 2 * safe)
+        native = replayer.run("trying another loss scale", exam.step.halves, until="gradients")
+        if measures.is_spoiled(exam.step, native):
+            break
+        exact = replayer.run("replaying it in float32", until="gradients")
+        safe, lack = 2 * safe, shortfall(replayer, native, exact)
+    if lack:
+        return Fix(
+            f"use mixed_bfloat16, or bring the terms of the loss closer in size {UNTRIED}. The "
+            f"largest scale that fits, {number(safe)}, was tried, and is not enough: {lack}."
+        )
+    tried = Tried(Remedy(loss_scale=safe), "")
+    if has_floor:
+        other = f"divide the loss by {1 / safe:,.0f} or more: take a mean in place of a sum"
+        more = f", as probe.LossScaleOptimizer does, or {other}"
+        return tried_fix("let the scale fall below 1", tried, more)
+    more = ", or a dynamic one (probe.LossScaleOptimizer)"
+    return tried_fix(f"use a scale of {number(safe)}", tried, more)
 
 
 def _has_floor(exam: Examination, scale: Scale) -> bool:
@@ -75,10 +107,6 @@ def _has_floor(exam: Examination, scale: Scale) -> bool:
     )
     # A step that does not write the scale has left that to something outside it.
     return scale.variable in result.state and float(result.state[scale.variable]) >= 1
-
-
-def _is_constant(value: Value) -> bool:
-    return all(v.parents or v.node.type == "Const" for v in upstream([value]))
 
 
 def collapsed_scale(exam: Examination) -> Iterator[Finding]:

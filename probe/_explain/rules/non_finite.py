@@ -115,7 +115,7 @@ def _in_float32(exam: Examination, symptom: Symptom) -> Finding:
         )
         constant = float(np.copysign(size, np.nansum(np.sign(to_numpy(taint.made.results[0])))))
         fix = other_constant(exam, maker, constant, {})
-        fix = fix if fix.verified else Fix(_SECOND_FAULT)
+        fix = fix if fix.remedy else Fix(_SECOND_FAULT)
         cause = then_breaking(step, cause, turned) if turned and turned is not maker else cause
     elif found := domains.outside_domain(step, taint.made):
         story = found

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from probe._core.warn import logger
 from probe._explain.examination import Examination
-from probe._explain.replay.replayer import Missing, Result
+from probe._explain.replay.replayer import NOT_CALLED_AGAIN, Missing, Result
 from probe._explain.trace.capture import Trace
 from probe._explain.trace.location import locate, user_line
 from probe._explain.trace.step import Step
@@ -37,9 +37,15 @@ def obstacles(exam: Examination) -> list[Finding]:
     missing = (value for value in native.values.values() if isinstance(value, Missing))
     obstacle = next(missing, native.raised)
     checked = _what_was_checked(step, native)
+    if obstacle is None and step.trace.kept and step.trace.kept.exchanges:
+        unknown = (value for value in exam.reference.values.values() if isinstance(value, Missing))
+        if obstacle := next(unknown, None):
+            checked = "The step could not be compared with float32."
     if obstacle:
         message = f"{obstacle.node.type} cannot be replayed: {obstacle.reason}. {checked}"
         fix = "check that the step runs on this batch, and pass the batch in as tensors."
+        if obstacle.reason == NOT_CALLED_AGAIN:
+            fix = "write that function with TensorFlow's ops."
         return [diagnosis("warning", "not-replayed", locate(step, obstacle.node), message, fix)]
     if error:
         return [untraceable(error, checked)]

@@ -25,6 +25,14 @@ class Fix(NamedTuple):
     verified: bool = False
 
 
+def tried_fix(change: str, tried: trials.Tried, more: str = "") -> Fix:
+    """The one place where a fix is called verified."""
+    if not tried.shortfall:
+        return Fix(f"{change} {TRIED}{more}.", tried.remedy, True)
+    text = f"{change}, and then explain the step again {UNTRIED}{more}."
+    return Fix(f"{text} That alone was tried, and is not enough: {tried.shortfall}.", tried.remedy)
+
+
 def fix_for(
     exam: Examination,
     culprits: list[Node],
@@ -40,13 +48,12 @@ def fix_for(
         return _variables_in_float32(exam, node, damage, harmed)
     if harmed is None or any(name.kind == "update" for name in harmed):
         return Fix(f"{advice or 'compute this in float32'}.")
-    if damage.constant and (fix := other_constant(exam, node, damage.constant, harmed)).verified:
+    if damage.constant and (fix := other_constant(exam, node, damage.constant, harmed)).remedy:
         return fix
     is_flushed = damage.kind == "underflow" and node.origin.backward and node.half.name == "float16"
     can_scale = is_flushed and not exam.is_scale_measured
-    if can_scale and harmed and (remedy := trials.try_larger_scale(exam, harmed)):
-        text = f"{_scale_to(exam, remedy)} {TRIED}, or use mixed_bfloat16 {UNTRIED}."
-        return Fix(text, remedy, True)
+    if can_scale and harmed and (tried := trials.try_larger_scale(exam, harmed)):
+        return tried_fix(_scale_to(exam, tried.remedy), tried, f", or use mixed_bfloat16 {UNTRIED}")
     is_count = damage.kind == "count-overflow"
     wider = "mixed_bfloat16" if node.half.name == "float16" and damage.is_of_range else "float32"
     fix = in_float32(exam, culprits, harmed, "the mean" if is_count else "this op", wider)
@@ -59,13 +66,14 @@ def in_float32(
     exam: Examination, culprits: list[Node], harmed: trials.Harmed, op: str, wider: str
 ) -> Fix:
     """Layers' dtypes if those are enough; failing that a plan; failing that the `wider` policy."""
-    if remedy := trials.try_float32(exam, culprits, harmed):
-        return Fix(f"{_to_float32(remedy, op)} {TRIED}.", remedy, True)
+    if tried := trials.try_float32(exam, culprits, harmed):
+        return tried_fix(_to_float32(tried.remedy, op), tried)
     not_enough = "Running only the layers at fault in float32 was tried, and is not enough."
     if exam.has_plan and not trials.is_large(exam.step):
         exam.replayer.progress.stage("trying a plan")
         if exam.has_plan():
-            return Fix(f"{_PLAN.format('')} {TRIED}. {not_enough}", Remedy(), True)
+            fix = tried_fix(_PLAN.format(""), trials.Tried(Remedy(), ""))
+            return fix._replace(text=f"{fix.text} {not_enough}")
     elif any(locate(exam.step, node).layer for node in culprits):
         loss = "" if exam.has_plan else ", loss=your_loss"
         return Fix(f"{_PLAN.format(loss)} {UNTRIED}. {not_enough}")
@@ -73,11 +81,9 @@ def in_float32(
 
 
 def other_constant(exam: Examination, node: Node, constant: float, harmed: trials.Harmed) -> Fix:
-    remedy = trials.try_constant(exam, node, constant, harmed)
-    text = (
-        f"use a constant that {node.outputs[0].dtype.name} can hold, such as {constant:g} {TRIED}."
-    )
-    return Fix(text, remedy, True) if remedy else Fix("")
+    tried = trials.try_constant(exam, node, constant, harmed)
+    change = f"use a constant that {node.outputs[0].dtype.name} can hold, such as {constant:g}"
+    return tried_fix(change, tried) if tried else Fix("")
 
 
 def _variables_in_float32(
@@ -94,8 +100,8 @@ def _variables_in_float32(
     remedy = Remedy(variables=tuple(variable.name for variable in narrow))
     if harmed is None or not narrow:
         return Fix(f"{text}.", remedy)
-    if trials.try_float32_variables(exam):
-        return Fix(f"{text} {TRIED}.", remedy, True)
+    if tried := trials.try_float32_variables(exam, remedy):
+        return tried_fix(text, tried)
     not_enough = "Keeping only the variables in float32 was tried, and is not enough."
     return Fix(f"use float32 for the whole model {UNTRIED}. {not_enough}")
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,11 +17,14 @@ from probe._explain.examination import Examination
 from probe._explain.replay import measures
 from probe._explain.replay.measures import Quantity
 from probe._explain.replay.replayer import Replayer, Until
+from probe._explain.search.nearness import shortfall
 from probe._explain.search.sizes import Sizes
 from probe._explain.search.suspects import Damage, inspect, is_constant
+from probe._explain.search.widening import ops_in_float32
 from probe._explain.trace.layer_paths import LayerPaths
 from probe._explain.trace.location import forward_of, locate
 from probe._explain.trace.program import Node, constant_of, is_seed, source
+from probe._explain.trace.recorded import with_kept
 from probe._explain.trace.step import Step
 from probe._findings.parts import Remedy
 
@@ -35,6 +39,13 @@ _FLOAT16_MAX = TARGETS["float16"].max
 _OTHER_CAUSES = ("underflow", "accumulation")
 
 
+class Tried(NamedTuple):
+    """A remedy that takes the harm away. It is verified only if there is no `shortfall`."""
+
+    remedy: Remedy
+    shortfall: str
+
+
 class _Trial(Examination):
     """The step with a remedy. A large step whose loss was spoiled goes only as far as the loss."""
 
@@ -42,13 +53,23 @@ class _Trial(Examination):
         is_forward = measures.LOSS in exam.spoiled and is_large(exam.step)
         self.until: Until = "loss" if is_forward else "gradients"
         super().__init__(replayer, until="loss" if is_forward else "nan or end")
+        self._given = replayer
+
+    def shortfall(self) -> str:
+        """Of the whole step, however far the search went."""
+        whole = Examination(self._given) if self.until == "loss" else self
+        if whole.settled.safe and all(scale.is_fixed for scale in whole.scales):
+            return "the gradients then overflow at the step's fixed loss scale"
+        if whole.spoiled and not whole.is_broken:
+            return "the loss is then not finite"
+        return shortfall(whole.replayer, whole.native, whole.reference)
 
     @cached_property
     def damage(self) -> dict[Node, Damage]:
         return inspect(self.replayer, until="loss" if measures.LOSS in self.spoiled else self.until)
 
 
-def try_float32(exam: Examination, culprits: list[Node], harmed: Harmed) -> Remedy | None:
+def try_float32(exam: Examination, culprits: list[Node], harmed: Harmed) -> Tried | None:
     """The layers to run in float32. Ops outside any layer count as one more, with no name."""
     layers = LayerPaths(exam.step)
     paths = dict.fromkeys(layers.with_twins(locate(exam.step, node).layer for node in culprits))
@@ -57,8 +78,11 @@ def try_float32(exam: Examination, culprits: list[Node], harmed: Harmed) -> Reme
         if trial is None:
             break
         if _is_mended(trial, harmed):
-            ops = sorted(node.op.name for node in trial.restarted.widened if not node.origin.layers)
-            return Remedy(layers=tuple(filter(None, paths)), ops=tuple(ops))
+            bare = (n for n in trial.restarted.widened if not n.origin.layers and "" in paths)
+            ops = sorted(node.op.name for node in bare)
+            return Tried(
+                Remedy(layers=tuple(filter(None, paths)), ops=tuple(ops)), trial.shortfall()
+            )
         places = _next_places(trial, [] if attempt else _out_of_range(exam), paths)
         choices = ([p for p in layers.with_twins(each) if p not in paths] for each in places)
         more = next(filter(None, choices), None)
@@ -91,31 +115,39 @@ def _path(step: Step, node: Node) -> str:
 
 
 def _with_float32(exam: Examination, layers: LayerPaths, paths: set[str]) -> _Trial | None:
-    """The step is traced again with the layers' dtype changed, as the user would change it.
+    """The step is traced again with the layers' dtype changed, as the user would change it. Where
+    its Python may not run, the change is followed through its graph.
 
     None if it then fails, as an add of float32 to float16 does.
     """
     step, progress = exam.step, exam.restarted.progress
     rest = {path for path in paths if path not in layers}
-    if paths - rest:
+    inside: Set[Node] | None = frozenset()
+    if paths - rest and step.trace.again is None:
+        inside = ops_in_float32(step, paths - rest)
+    elif paths - rest:
         progress.stage("tracing the step with the fix")
         with layers.in_float32(paths - rest):
             trace = step.trace.again()
         if trace.error and not step.trace.error:
             return None
-        step = Step(trace)
-    widened = frozenset(n for n in step.halves if _path(step, n) in rest and not n.origin.optimizer)
+        step = Step(with_kept(trace, step.trace.kept) if step.trace.kept else trace)
+    if inside is None:
+        return None
+    outside = (n for n in step.halves if _path(step, n) in rest and not n.origin.optimizer)
+    widened = frozenset([*inside, *outside])
     return _Trial(exam, Replayer(step, progress, widened=widened))
 
 
-def try_float32_variables(exam: Examination) -> bool:
+def try_float32_variables(exam: Examination, remedy: Remedy) -> Tried | None:
     """Whatever comes after the gradients then runs in float32, and is stored in it."""
     step = exam.step
     later = step.halves - {value.node for value in step.behind_gradients}
-    return _is_mended(_Trial(exam, dataclasses.replace(exam.restarted, widened=later)), {})
+    trial = _Trial(exam, dataclasses.replace(exam.restarted, widened=later))
+    return Tried(remedy, trial.shortfall()) if _is_mended(trial, {}) else None
 
 
-def try_constant(exam: Examination, node: Node, constant: float, harmed: Harmed) -> Remedy | None:
+def try_constant(exam: Examination, node: Node, constant: float, harmed: Harmed) -> Tried | None:
     """The same constant elsewhere is most often the same line, in a repeated block."""
     forced = {
         twin.outputs[0]: tf.constant(_replaced(twin, constant))
@@ -137,7 +169,8 @@ def try_constant(exam: Examination, node: Node, constant: float, harmed: Harmed)
         (NOTICEABLE if name == measures.LOSS else HARMFUL) < change < math.inf
         for name, change in changes.items()
     )
-    return Remedy(ops=(node.op.name,), constant=constant) if is_same else None
+    remedy = Remedy(ops=(node.op.name,), constant=constant)
+    return Tried(remedy, trial.shortfall()) if is_same else None
 
 
 def _written(node: Node) -> np.ndarray:
@@ -160,7 +193,7 @@ def _replaced(node: Node, constant: float) -> np.ndarray:
     return np.where(is_lost, np.copysign(limit, written), written).astype(np.float32)
 
 
-def try_larger_scale(exam: Examination, harmed: Harmed) -> Remedy | None:
+def try_larger_scale(exam: Examination, harmed: Harmed) -> Tried | None:
     """Scale the gradient that the backward pass starts from. The reference is scaled with it."""
     step, exact = exam.step, measures.measure(exam.step, exam.reference)
     seed = next((n for n in step.program.nodes if is_seed(n)), None)
@@ -176,12 +209,15 @@ def try_larger_scale(exam: Examination, harmed: Harmed) -> Remedy | None:
         return None
     now = exam.settled.safe or max((scale.value for scale in exam.scales), default=1.0)
     best = 2.0 ** math.floor(math.log2(_GOOD_GRADIENT / largest))
+    tried = None
     for factor in [*[_KERAS_SCALE / now] * (now < _KERAS_SCALE < now * best), best]:
         forced = {seed.outputs[0]: tf.fill(seed.outputs[0].shape, factor)}
         trial = _Trial(exam, exam.replayer.changed(forced=forced))
         if not trial.settled.safe and _is_mended(trial, harmed):
-            return Remedy(loss_scale=now * factor)
-    return None
+            tried = Tried(Remedy(loss_scale=now * factor), trial.shortfall())
+            if not tried.shortfall:
+                break
+    return tried
 
 
 def is_large(step: Step) -> bool:

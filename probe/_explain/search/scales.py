@@ -32,6 +32,11 @@ class Scale:
     variable: Variable | None = None
     factor: Factor | None = None
 
+    @property
+    def is_fixed(self) -> bool:
+        behind = upstream([self.factor.value]) if self.factor else ()
+        return bool(behind) and all(v.parents or v.node.type == "Const" for v in behind)
+
 
 def scale_factors(objective: Objective, outcome: Result) -> dict[Factor, float]:
     """Those of an objective's factors that are loss scales, each with its size."""

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import gc
 import inspect
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._tf.private import functions, keras_parts, tracing
+from probe._explain.trace.generators import private_generators
+from probe._explain.trace.kept import Kept
+from probe._keras import keras_parts
+from probe._tf.private import functions, keras_state, tracing
+from probe._tf.private.names import REPLAY
 
 
 @dataclass
@@ -31,7 +34,8 @@ class Trace:
     returned: list[Any] = field(default_factory=list)
     offered_losses: list[tuple[str, list[Any]]] = field(default_factory=list)  # by model name
     error: Exception | None = None
-    again: Any = None  # traces the same step afresh
+    again: Any = None  # traces the same step afresh; None where its Python may not run
+    kept: Kept | None = None  # with None, every replay calls the step's Python itself
 
 
 def capture(
@@ -41,10 +45,11 @@ def capture(
 
     Where `training` is None, a model trains if the batch is enough for that.
     """
+    keras_parts.require_tensorflow("probe.explain", step, batch)
+    REPLAY.require()
     if not tf.executing_eagerly():
         raise RuntimeError("A step cannot be explained inside a tf.function; call this outside it.")
     if keras_parts.is_keras_model(step):
-        keras_parts.require_tensorflow_backend(step)
         trace = _capture_model(step, batch, training, inline)
     elif saved := functions.serving_function(step):
         trace = _capture_function(saved, tf.nest.map_structure(as_fit_would, list(batch)), inline)
@@ -62,7 +67,7 @@ def _capture_function(step: Any, batch: Sequence[Any], inline: bool) -> Trace:
             "step must be a function, a tf.function, a Keras model or a loaded SavedModel, "
             f"not {type(step).__name__}"
         )
-    compiled, names = functions.is_compiled(step), _parameter_names(step)
+    compiled, names = functions.is_compiled(step), parameter_names(step)
     trace = _trace(step, functions.conform(step, batch), names, compiled, inline)
     has_arrays = any(isinstance(leaf, np.ndarray) for leaf in tf.nest.flatten(batch))
     if trace.error and has_arrays and not functions.is_tf_function(step):
@@ -73,7 +78,7 @@ def _capture_function(step: Any, batch: Sequence[Any], inline: bool) -> Trace:
     return trace
 
 
-def _parameter_names(step: Any) -> list[str]:
+def parameter_names(step: Any) -> list[str]:
     try:
         parameters = inspect.signature(step).parameters.values()
     except (TypeError, ValueError):
@@ -81,13 +86,13 @@ def _parameter_names(step: Any) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def _leaf_names(name: str, item: Any) -> list[str]:
+def leaf_names(name: str, item: Any) -> list[str]:
     """In the order of `tf.nest.flatten`."""
     if not tf.nest.is_nested(item):
         return [name]
     if isinstance(item, Mapping | list | tuple):
         keys = sorted(item) if isinstance(item, Mapping) else range(len(item))
-        return [leaf for key in keys for leaf in _leaf_names(f"{name}[{key!r}]", item[key])]
+        return [leaf for key in keys for leaf in leaf_names(f"{name}[{key!r}]", item[key])]
     return [name] * len(tf.nest.flatten(item))
 
 
@@ -165,10 +170,10 @@ def _trace(
         ]
     positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)]
     names = [*names, *map(str, range(len(names), len(batch)))]
-    leaf_names = [leaf for pair in zip(names, batch, strict=False) for leaf in _leaf_names(*pair)]
+    named = [leaf for pair in zip(names, batch, strict=False) for leaf in leaf_names(*pair)]
     trace = Trace(
         arguments=[leaves[i] for i in positions],
-        argument_names=[leaf_names[i] for i in positions],
+        argument_names=[named[i] for i in positions],
         compiled=compiled,
     )
 
@@ -194,7 +199,7 @@ def _trace(
             function = tf.function(traced_step, autograph=False, jit_compile=for_xla or None)
             trace.function = function.get_concrete_function(*trace.arguments)
         for call in trace.notes.layer_calls:
-            keras_parts.forget_symbolic_losses(call.layer)
+            keras_state.forget_symbolic_losses(call.layer)
         if not trace.error and not attempt.needs_autograph:
             break
     return trace
@@ -216,15 +221,12 @@ def _offered_losses(notes: tracing.Notes) -> list[tuple[str, list[Any]]]:
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
     """Tracing runs the step's Python: keep it from drawing seeds or repeating its warnings."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     was_collecting = gc.isenabled()
     gc.disable()  # A trace makes millions of objects, and frees few.
     try:
-        with warnings.catch_warnings():
+        with private_generators(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
         if was_collecting:
             gc.enable()
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

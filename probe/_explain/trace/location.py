@@ -23,9 +23,12 @@ from probe._explain.trace.program import (
 )
 from probe._explain.trace.step import Step, Variable
 from probe._findings.parts import Cause
+from probe._tf.private.tracing import frames_of
 
 _HERE = Path(__file__).absolute()
-_PROBE, _CAPTURE = f"{_HERE.parents[2]}{os.sep}", str(_HERE.with_name("capture.py"))
+_PROBE = f"{_HERE.parents[2]}{os.sep}"
+# What lies beyond these only called the step.
+_CALLERS = (str(_HERE.with_name("capture.py")), os.path.join(_PROBE, "_attach", "catching"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "optree", "wrapt", "numpy"}
@@ -82,14 +85,14 @@ def op_name(step: Step, node: Node) -> str:
 
 
 def source_line(op: Any) -> str:
-    return user_line(op.traceback or ())
+    return user_line(frames_of(op))
 
 
 def user_line(frames: Iterable[Any]) -> str:
     """The innermost line outside the frameworks; if that is a library's, the user's own too."""
     lines: list[str] = []
     for frame in reversed(list(frames)):
-        if frame.filename == _CAPTURE:
+        if frame.filename.startswith(_CALLERS):
             break
         package = _package_of(frame.filename)
         is_standard = not package and frame.filename.startswith((_STANDARD_LIBRARY, "<frozen"))
@@ -123,7 +126,7 @@ def _function_name(frame: Any) -> str:
 
 
 def keras_loss(op: Any) -> str:
-    for frame in op.traceback or ():
+    for frame in frames_of(op):
         is_keras = _package_of(frame.filename) in ("keras", "tf_keras")
         is_loss = is_keras and os.path.basename(frame.filename) == "losses.py"
         if is_loss and frame.name != "call" and not frame.name.startswith("_"):

@@ -17,7 +17,7 @@ HALVES = (tf.float16, tf.bfloat16)
 CONDS = {"If", "StatelessIf"}
 CASES = {"Case", "StatelessCase"}
 LOOPS = {"While", "StatelessWhile"}
-CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+CALLS = functions.CALLS
 LINEAR = {"BiasAdd", "MatMul", "BatchMatMulV2", "Einsum", "Conv2D"}
 RESHAPES = {"Squeeze", "Transpose", "ExpandDims", "StridedSlice", "Reshape"}
 REARRANGING = {*RESHAPES, "Split", "SplitV", "Unpack", "Slice"}
@@ -82,7 +82,7 @@ class Program:
         return [value for value in map(self.value, tensors) if value]
 
     def _read(self, graph: Any, inherited: tracing.Origin) -> Body:
-        nodes = [self._read_op(op, inherited) for op in _running_order(graph)]
+        nodes = [self._read_op(op, inherited) for op in functions.running_order(graph)]
         parameters, results = self.values(graph.inputs), self.values(graph.outputs)
         last_user = {value: node for node in nodes for value in (*node.outputs, *node.inputs)}
         kept = set(results)
@@ -101,7 +101,7 @@ class Program:
         self.nodes.append(node)
         self._nodes[op] = node
         scopes = op.name.split("/")
-        node.is_recording = any(scope.startswith(graphs.NAME_SCOPE) for scope in scopes)
+        node.is_recording = any(graphs.NAME_SCOPE in scope for scope in scopes)
         node.literal = self._notes.literals.get(op)
         node.outputs = [
             Value(node, tf.as_dtype(tensor.dtype.as_datatype_enum), tensor.shape)
@@ -158,21 +158,6 @@ def _link_bodies(node: Node) -> None:
             node.outputs[i].parents.append(result)
             if node.type in LOOPS:
                 body.parameters[i].parents.append(result)
-
-
-def _running_order(graph: Any) -> list[Any]:
-    """Creation order, except where a loop's gradient has given an old op newer inputs."""
-    ordered: dict[Any, None] = {}
-    pending = graph.get_operations()[::-1]
-    while pending:
-        op = pending[-1]
-        needed = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-        waiting = [other for other in needed if other not in ordered]
-        if waiting:
-            pending += reversed(waiting)
-        else:
-            ordered[pending.pop()] = None
-    return list(ordered)
 
 
 def upstream(start: Iterable[Value], through: Callable[[Value], bool] | None = None) -> set[Value]:

@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from probe._explain.trace.capture import Trace
 from probe._explain.trace.program import Node, Program, Value, downstream, source, upstream
+from probe._keras.keras_parts import variable_path
 from probe._tf.private import tracing
 from probe._tf.private.loss_scales import loss_scale_of
 from probe._tf.private.variables import (
     handles_of,
     optimizer_variables,
     variable_dtype,
-    variable_path,
 )
 
 

@@ -22,6 +22,7 @@ def curves(report: Report) -> dict[str, object]:
         "scale": run.loss_scale,
         "skipped": ~run.applied,
         "nonfinite": run.nonfinite_gradient,
+        "routine": report.skips.is_routine,
     }
     kept = _telling_steps(report) if len(run.steps) > _WHOLE_STEPS else slice(None)
     return pack_numbers({field: own[kept] for field, own in values.items()})

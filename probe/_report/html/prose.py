@@ -52,11 +52,12 @@ def _finding(report: Report, number: int, finding: Finding) -> str:
 
 
 def advice(report: Report) -> str:
-    formats = report.advice.formats
+    # They are of the gradients alone, and would read as an all-clear for a run in trouble.
+    formats = {} if report.advice.obstacle or report.spectra.failure else report.advice.formats
     fits = ", ".join(f"{name}: {describe_fit(fit)}" for name, fit in formats.items())
     asides = [
         *report.advice.caveats,
-        *[f"Predicted fit of each format's range, under one scale. {fits}."] * bool(fits),
+        *[f"Predicted fit of the gradients to each format, under one scale. {fits}."] * bool(fits),
     ]
     return f"<p>{_linked(verdict(report.advice))}</p>" + "".join(
         f'<p class="aside">{_linked(aside)}</p>' for aside in asides

@@ -22,7 +22,7 @@ from probe._report.model.scale_limits import scale_limits
 def tables(report: Report) -> dict[str, Any]:
     """Tensors and layers are referred to by their places in these lists."""
     numbers = {row.name: number for number, row in enumerate(report.tensors)}
-    layers = [printable(layer) for layer in report.layers.order]
+    layers, failure = [printable(layer) for layer in report.layers.order], report.spectra.failure
     return {
         "tensors": _tensors(report),
         "layers": layers,
@@ -36,6 +36,8 @@ def tables(report: Report) -> dict[str, Any]:
         ],
         "bits": _bits(report),
         "isBeyondScaling": bool(report.advice.obstacle),
+        "routineSkips": int(report.skips.is_routine.sum()),
+        "failedAt": int(report.run.steps[failure.onset]) if failure else None,
     }
 
 

@@ -17,6 +17,7 @@ from probe._core.formats import TARGETS
 from probe._findings.finding import Findings
 from probe._report.model.layers import Layers
 from probe._report.model.risk import Totaller, Totals, most_at_risk
+from probe._report.model.skips import Skips
 from probe._report.model.subjects import subjects
 from probe._storage.run_data import RunData
 from probe._storage.track import Track
@@ -34,6 +35,7 @@ class Report:
     layers: Layers
     spectra: Spectra
     gradient_norm: np.ndarray
+    skips: Skips
 
 
 def make_report(run: RunData, readers: Sequence[Callable[[str, Track], None]] = ()) -> Report:
@@ -44,10 +46,11 @@ def make_report(run: RunData, readers: Sequence[Callable[[str, Track], None]] = 
         for reader in (survey.add, totaller.add, spectra.add, norm.add, *readers):
             reader(name, track)
     findings, layers = conclude(survey), Layers(run)
-    rows = most_at_risk(totaller.rows, noise_in(spectra.tensors))
+    skips = Skips(spectra, findings)
+    rows = most_at_risk(list(totaller.rows(skips)), noise_in(spectra.tensors))
     about = [subjects(finding, rows, layers) for finding in findings]
     leading = [names[0] for names in about if names] + [name for names in about for name in names]
     by_name = {row.name: row for row in rows}
     rows = [by_name[name] for name in dict.fromkeys([*leading, *by_name])]
     advice = advise(spectra, TARGETS[run.target])
-    return Report(run, findings, about, advice, rows, layers, spectra, norm.values)
+    return Report(run, findings, about, advice, rows, layers, spectra, norm.values, skips)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from probe._analysis.failure import bad_losses
 from probe._analysis.norms import update_ratios
 from probe._analysis.survey import Survey
 from probe._core.record import COUNTS
 from probe._core.roles import Role, is_scaled, role_of
+from probe._report.model.skips import Skips
 from probe._storage.track import Track
 
 SHARES = ("zeros", "subnormal", "underflow", "overflow")
@@ -38,7 +39,7 @@ class Totals:
     first_harm_step: int | None
     """The first non-finite step that is neither a routine skip nor a mask's inf."""
     overflowed_at: float
-    """The lowest loss scale of a routine skip in which it was non-finite; inf if there was none."""
+    """The lowest loss scale that made it non-finite in a skipped step; inf if none did."""
 
     def share(self, *fields: str) -> float:
         return sum(self.counts[field] for field in fields) / max(self.counts["size"], 1)
@@ -48,17 +49,15 @@ class Totaller:
     """Reads each tensor after the survey has."""
 
     def __init__(self, survey: Survey) -> None:
-        self._survey, run = survey, survey.run
-        self._is_routine = ~run.applied & ~bad_losses(run)
-        if survey.failure:
-            self._is_routine[survey.failure.onset :] = False
-        self.rows: list[Totals] = []
+        self._survey = survey
+        self._rows: list[tuple[Totals, np.ndarray]] = []
+        """Each with whether it was spoilt, at each of the steps that were skipped."""
 
     def add(self, name: str, track: Track) -> None:
         survey, run = self._survey, self._survey.run
         spoilt = track.nans + track.infs > 0
-        routine = spoilt & self._is_routine & is_scaled(name)
-        harmed = track.nans > 0 if survey.tensors[-1].has_harmless_infs else spoilt & ~routine
+        skipped = spoilt & ~run.applied & is_scaled(name)
+        harmed = track.nans > 0 if survey.tensors[-1].has_harmless_infs else spoilt & ~skipped
         last = np.flatnonzero(survey.sound & track.present)[-1:]
         norm = track.norm[last] / (survey.scale[last] if is_scaled(name) else 1)
         row = Totals(
@@ -75,9 +74,22 @@ class Totaller:
             int(np.count_nonzero(spoilt)),
             _first(run.steps[spoilt]),
             _first(run.steps[harmed]),
-            float(survey.scale[routine].min(initial=math.inf)),
+            math.inf,
         )
-        self.rows.append(row)
+        self._rows.append((row, skipped[~run.applied]))
+
+    def rows(self, skips: Skips) -> Iterator[Totals]:
+        """What a skip means is known only once every tensor has been read."""
+        run = self._survey.run
+        for row, is_spoilt in self._rows:
+            at = np.flatnonzero(~run.applied)[is_spoilt]
+            firsts = (row.first_harm_step, _first(run.steps[at[~skips.is_routine[at]]]))
+            scales = self._survey.scale[at[skips.is_by_scale[at]]]
+            yield dataclasses.replace(
+                row,
+                first_harm_step=min((step for step in firsts if step is not None), default=None),
+                overflowed_at=float(scales.min(initial=math.inf)),
+            )
 
 
 def _first(steps: np.ndarray) -> int | None:

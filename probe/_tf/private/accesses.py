@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function import concrete_function
-from tensorflow.python.framework import auto_control_deps_utils, op_def_registry
-from tensorflow.python.ops import resource_variable_ops
 
+from probe._core.private import imported
 from probe._tf.private import graphs
-from probe._tf.private.functions import run_op
+from probe._tf.private.functions import PYTHON_CALLS, called_nodes, run_op
 from probe._tf.private.variables import variable_dtype
+
+concrete_function = imported("tensorflow.python.eager.polymorphic_function.concrete_function")
+auto_control_deps_utils = imported("tensorflow.python.framework.auto_control_deps_utils")
+op_def_registry = imported("tensorflow.python.framework.op_def_registry")
+resource_variable_ops = imported("tensorflow.python.ops.resource_variable_ops")
 
 _READERS = ("read_and_set_handle", "sparse_read", "gather_nd", "is_initialized")
 # Stateful only in that they use variables, call other ops, or are probe's own.
@@ -42,7 +46,7 @@ def interceptors(notify: Callable[[Access], None]) -> list[tuple[Any, str, Calla
 
     def get_handle(getter: Callable[[Any], tf.Tensor], variable: Any) -> tf.Tensor:
         handle = getter(variable)
-        if tf.executing_eagerly() and _is_variable(handle):
+        if tf.executing_eagerly() and is_variable(handle):
             notify(Access([handle], [] if _caller() in _READERS else [handle], None))
         return handle
 
@@ -63,33 +67,30 @@ def interceptors(notify: Callable[[Access], None]) -> list[tuple[Any, str, Calla
 
 def _caller() -> str:
     frame: Any = sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith("probe._tf."):
+    while frame.f_globals.get("__name__", "").startswith(("probe._tf.", "probe._core.")):
         frame = frame.f_back
     return frame.f_code.co_name
 
 
-def _is_variable(tensor: Any) -> bool:
+def is_variable(tensor: Any) -> bool:
     is_resource = getattr(tensor, "dtype", None) == tf.resource
     return is_resource and variable_dtype(tensor) is not None and not graphs.is_hidden(tensor)
 
 
 def _describe(graph: Any, inputs: list[Any]) -> _Function:
-    used = [i for i, tensor in enumerate(inputs) if _is_variable(tensor)]
+    used = [i for i, tensor in enumerate(inputs) if is_variable(tensor)]
     only_read = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
-    stateful = (
-        t for t in _op_types(graph) if getattr(op_def_registry.get(t), "is_stateful", False)
-    )
-    others = (
-        t for t in stateful if t not in _CONTROL_FLOW and not any(w in t for w in _REPEATABLE)
-    )
-    return _Function(used, [i for i in used if i not in only_read], frozenset(others))
+    types = {op.type for op in graph.get_operations()} | {n.op for n in called_nodes(graph)}
+    others = frozenset(filter(has_other_state, types))
+    return _Function(used, [i for i in used if i not in only_read], others)
 
 
-def _op_types(graph: Any) -> set[str]:
-    types = {op.type for op in graph.get_operations()}
-    for function in graph._functions.values():
-        types.update(node.op for node in function.cached_definition.node_def)
-    return types
+@functools.cache
+def has_other_state(op_type: str) -> bool:
+    """Python has, whatever `stateful` says."""
+    is_stateful = getattr(op_def_registry.get(op_type), "is_stateful", False)
+    is_repeatable = op_type in _CONTROL_FLOW or any(word in op_type for word in _REPEATABLE)
+    return op_type in PYTHON_CALLS or (is_stateful and not is_repeatable)
 
 
 def read(handle: tf.Tensor) -> tf.Tensor:

@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2
 
-from probe._tf.patching import Patches
+from probe._core.patching import Patches
+from probe._core.private import imported
 from probe._tf.private.graphs import current_graph
+
+gen_random_ops = imported("tensorflow.python.ops.gen_random_ops")
+gen_stateless_random_ops_v2 = imported("tensorflow.python.ops.gen_stateless_random_ops_v2")
 
 _STATEFUL = {
     "random_uniform": tf.random.stateless_uniform,

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.data.ops import iterator_ops
-from tensorflow.python.eager import context, execute
-from tensorflow.python.eager.polymorphic_function import autograph_util, polymorphic_function
-from tensorflow.python.framework import function_def_to_graph
 
-from probe._tf.patching import Patches
+from probe._core.patching import Patches
+from probe._core.private import imported
 
-FUNCTION = polymorphic_function.Function
+ag_ctx = imported("tensorflow.python.autograph.core.ag_ctx")
+iterator_ops = imported("tensorflow.python.data.ops.iterator_ops")
+context = imported("tensorflow.python.eager.context")
+execute = imported("tensorflow.python.eager.execute")
+autograph_util = imported("tensorflow.python.eager.polymorphic_function.autograph_util")
+function_def_to_graph = imported("tensorflow.python.framework.function_def_to_graph")
+func_graph = imported("tensorflow.python.framework.func_graph")
+ops = imported("tensorflow.python.framework.ops")
+struct_pb2 = imported("tensorflow.core.protobuf.struct_pb2")
+
+FUNCTION: Any = type(tf.function(lambda: None))
 """The class of a tf.function."""
+CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+PYTHON_CALLS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 
 def is_tf_function(candidate: Any) -> bool:
@@ -115,6 +124,68 @@ def rebuilt_body(graph: Any, name: str) -> Any:
     return function_def_to_graph.function_def_to_graph(definition)
 
 
+def running_order(graph: Any) -> list[Any]:
+    """Creation order, except where a loop's gradient has given an old op newer inputs."""
+    ordered: dict[Any, None] = {}
+    pending = graph.get_operations()[::-1]
+    while pending:
+        op = pending[-1]
+        needed = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+        waiting = [other for other in needed if other not in ordered]
+        if waiting:
+            pending += reversed(waiting)
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
+def is_random(op_type: str) -> bool:
+    return "Random" in op_type or "TruncatedNormal" in op_type or "Multinomial" in op_type
+
+
+def _functions_of(graph: Any) -> list[Any]:
+    """All that it calls, at any depth."""
+    found, pending = {}, list(graph._functions.values())
+    while pending:
+        if (function := pending.pop()).name not in found:
+            found[function.name] = function
+            pending += function.children
+    return list(found.values())
+
+
+def called_graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    yield from (function.graph for function in _functions_of(graph))
+
+
+def called_nodes(graph: Any) -> Iterator[Any]:
+    return (node for each in _functions_of(graph) for node in each.cached_definition.node_def)
+
+
+def python_tokens(graph: Any) -> list[str]:
+    """What names each of its calls of Python, in the order that they were traced."""
+    own = (op.node_def for op in graph.get_operations() if op.type in PYTHON_CALLS)
+    nodes = (node for node in (*own, *called_nodes(graph)) if node.op in PYTHON_CALLS)
+    return sorted({node.attr["token"].s.decode() for node in nodes}, key=lambda t: (len(t), t))
+
+
+def has_function(graph: Any, name: str) -> bool:
+    return graph._is_function(name)
+
+
+def imported_graph(definition: bytes) -> Any:
+    graph = func_graph.FuncGraph("imported")
+    with graph.as_default():
+        tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(definition), name="")
+    return graph
+
+
+def name_functions_apart() -> None:
+    """In a fork, so that no function that it makes has the name of one that its parent will."""
+    offset, uid = int.from_bytes(os.urandom(5), "big"), ops.uid
+    ops.uid = lambda: offset + uid()
+
+
 def register_functions(library: Any, owner: Any) -> None:
     """Make a graph's functions known to the runtime, for as long as `owner` lives."""
     for definition in library.function:
@@ -132,3 +203,12 @@ def run_op(op_type: str, output_count: int, inputs: Sequence[Any], attrs: tuple[
 def read_only_array(tensor: Any) -> Any:
     """An eager tensor's values, without the copy that `numpy()` makes."""
     return tensor._numpy()
+
+
+def serialized_spec(composite: Any) -> bytes:
+    spec = tf.type_spec_from_value(composite)
+    return tf.__internal__.saved_model.encode_structure(spec).SerializeToString()
+
+
+def parsed_spec(data: bytes) -> Any:
+    return tf.__internal__.saved_model.decode_proto(struct_pb2.StructuredValue.FromString(data))

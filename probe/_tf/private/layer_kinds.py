@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from probe._tf.private.keras_parts import PACKAGES, is_keras_2, loaded_packages
+from probe._keras.keras_parts import PACKAGES, is_keras_2, loaded_packages
 
 
 def package_of(layer: Any) -> ModuleType:

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import tensorflow as tf
+
+from probe._core.private import imported
+from probe._tf.private import names
+
+Trackable: Any = imported("tensorflow.__internal__.tracking.Trackable")
 
 
 class LossScale(Protocol):
@@ -28,7 +35,7 @@ class LossScale(Protocol):
         """False if the optimizer is handed gradients that its user has unscaled."""
 
     def now(self) -> Any:
-        """What a loss would be multiplied by: a number or a tensor."""
+        """What the gradients now in hand are multiplied by: a number or a tensor."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Keras3Scale:
         return getattr(self.optimizer, "dynamic_scale", None)  # once it is built
 
     def now(self) -> Any:
-        return self.initial if self.variable is None else tf.convert_to_tensor(self.variable.value)
+        return self.initial if self.variable is None else _now(self.optimizer, self.variable.value)
 
 
 @dataclass(frozen=True)
@@ -81,16 +88,32 @@ class Keras2Scale:
         return self.optimizer.dynamic
 
     def now(self) -> Any:
-        return self.initial if self.variable is None else tf.convert_to_tensor(self.variable)
+        return self.initial if self.variable is None else _now(self.optimizer, self.variable)
+
+
+def _now(optimizer: Any, variable: tf.Variable) -> tf.Tensor:
+    scaler = getattr(optimizer, "_probe_scaler", None)
+    return scaler.scale_in_use() if scaler else tf.convert_to_tensor(variable)
 
 
 def loss_scale_of(optimizer: Any) -> LossScale | None:
     if hasattr(optimizer, "get_scaled_loss"):
-        return Keras2Scale(optimizer)
+        return Keras2Scale(optimizer) if names.SCALE_2.works() else None
     if hasattr(optimizer, "initial_scale"):
         return Keras3Scale(optimizer)
     factor = getattr(optimizer, "loss_scale_factor", None)
     return None if factor is None else FixedScale(optimizer, float(factor))
+
+
+def restart_at(optimizer: Any, scale: float) -> None:
+    """Make one of Keras's dynamic scalers as if this had been its `initial_scale`."""
+    if hasattr(optimizer, "get_scaled_loss"):
+        optimizer._loss_scale._initial_loss_scale = scale
+        Keras2Scale(optimizer).variable.assign(scale)
+    else:
+        optimizer.initial_scale = scale
+        if optimizer.built:
+            optimizer.dynamic_scale.assign(scale)
 
 
 def scale_variables(optimizer: Any) -> list[Any]:
@@ -103,17 +126,45 @@ def add_scale_variable(optimizer: Any, name: str, initial: tf.Tensor) -> tf.Vari
     return optimizer._loss_scale._add_weight(name, initial, initial.dtype)
 
 
+def keep_with_scale(optimizer: Any, name: str, trackable: Any) -> None:
+    """For Keras 2, where a SavedModel will find it."""
+    optimizer._loss_scale._track_trackable(trackable, name)
+
+
+class NotCheckpointed(Trackable):
+    """Holds a variable that a SavedModel's functions need, and that no checkpoint should have."""
+
+    def __init__(self, variable: tf.Variable) -> None:
+        self._variable = variable
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **_: Any) -> dict[str, Any]:
+        return {"variable": self._variable} if save_type == "savedmodel" else {}
+
+
+def custom_aggregation(optimizer: Any) -> Callable[[Any], Any] | None:
+    """How a Keras 2 optimizer joins its replicas' gradients, unless that is Keras's own sum."""
+    if hasattr(optimizer, "gradient_aggregator"):  # the legacy kind
+        steps = [optimizer._transform_unaggregated_gradients, optimizer._aggregate_gradients]
+        parts = [*steps, optimizer.gradient_aggregator]
+    else:
+        steps = parts = [optimizer.aggregate_gradients]
+    if all(getattr(part, "__module__", "").startswith("tf_keras.") for part in parts):
+        return None
+    return lambda pairs: functools.reduce(lambda done, step: step(done), steps, pairs)
+
+
+def note_unscaling(optimizer: Any) -> None:
+    optimizer._gradients_have_been_unscaled = True
+
+
 def warn_if_misused(optimizer: Any) -> None:
     """As Keras 2 does, if the loss was never scaled or the gradients never unscaled."""
-    from tf_keras.src.mixed_precision.loss_scale_optimizer import _maybe_warn_about_scaling
-
-    _maybe_warn_about_scaling(
+    imported(names.SCALERS_2)._maybe_warn_about_scaling(
         optimizer._loss_has_been_scaled, optimizer._gradients_have_been_unscaled
     )
 
 
 def keras_2_scalers() -> tuple[type, type]:
     """The classes that its public name chooses from: for current optimizers, and for legacy."""
-    from tf_keras.src.mixed_precision import loss_scale_optimizer
-
-    return loss_scale_optimizer.LossScaleOptimizerV3, loss_scale_optimizer.LossScaleOptimizer
+    module = names.SCALERS_2
+    return imported(f"{module}.LossScaleOptimizerV3"), imported(f"{module}.LossScaleOptimizer")

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import ops
-from tensorflow.python.framework.auto_control_deps_utils import READ_ONLY_RESOURCE_INPUTS_ATTR
 
+from probe._core.private import imported
 from probe._tf.private import graphs
+
+ops = imported("tensorflow.python.framework.ops")
+dependencies = imported("tensorflow.python.framework.auto_control_deps_utils")
 
 _CALLS = ("StatefulPartitionedCall", "While", "If", "Case")
 
@@ -21,7 +24,9 @@ def after(*operations: tf.Operation | tf.Tensor | None) -> tf.control_dependenci
 
 def only_reads(operation: tf.Operation, count: int) -> None:
     """Say that it does not write the `count` variables that follow its first input."""
-    ops.set_int_list_attr(operation, READ_ONLY_RESOURCE_INPUTS_ATTR, range(1, count + 1))
+    ops.set_int_list_attr(
+        operation, dependencies.READ_ONLY_RESOURCE_INPUTS_ATTR, range(1, count + 1)
+    )
 
 
 class OrderedVariable:
@@ -30,10 +35,13 @@ class OrderedVariable:
     A method's `handle` is this one's, or a graph's capture of it.
     """
 
-    def __init__(self, initial: float, dtype: tf.DType, device: str) -> None:
+    def __init__(
+        self, initial: float, dtype: tf.DType, device: str, *, is_exclusive: bool = False
+    ) -> None:
+        """`is_exclusive` if two updates may not overlap even where their order is of no account."""
         with tf.init_scope(), tf.device(device):
             self.handle = graphs.hidden_variable(tf.constant(initial, dtype))
-        self._dtype = dtype
+        self._dtype, self._is_exclusive = dtype, is_exclusive
         self._last_write: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
 
     def value(self) -> np.ndarray:
@@ -54,6 +62,10 @@ class OrderedVariable:
     def note_write(self, done: tf.Operation | None) -> tf.Operation | None:
         if done is not None:
             self._last_write[done.graph] = done.name
+            outer = getattr(done.graph, "outer_graph", None)
+            while self._is_exclusive and outer is not None and outer.building_function:
+                graphs.when_built(outer, _chain_all_calls)
+                outer = outer.outer_graph
         return done
 
     def _latest_writer(self, graph: tf.Graph) -> Any:
@@ -62,6 +74,14 @@ class OrderedVariable:
         if any(other is not graph for other in self._last_write):
             return _chain_calls(graph, last, self.handle)
         return last
+
+
+def _chain_all_calls(graph: tf.Graph) -> None:
+    """Of those that use a variable. A gradient's graph cannot tell which variable that is."""
+    calls = (op for op in graph.get_operations() if op.type in _CALLS)
+    with_state = [op for op in calls if any(tensor.dtype == tf.resource for tensor in op.inputs)]
+    for earlier, later in itertools.pairwise(with_state):
+        later._add_control_input(earlier)
 
 
 def _chain_calls(graph: tf.Graph, last: tf.Operation | None, handle: tf.Tensor) -> Any:

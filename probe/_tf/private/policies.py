@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from probe._core.patching import unconverted
 from probe._tf.private import functions
-from probe._tf.private.graphs import unconverted
 from probe._tf.private.layer_kinds import (
     declared_inputs,
     in_keras_2,
@@ -46,6 +45,8 @@ def set_policy(layer: Any, name: str, undo: Undo) -> None:
     keras = package_of(layer)
     policy = keras.mixed_precision.Policy(name)
     is_other_format = layer.variable_dtype != "float32"
+    if not in_keras_2(layer) and layer.autocast and layer.compute_dtype in HALF_NAMES:
+        _widen_casts_before(layer, undo)
     replace(layer, "_dtype_policy", policy, undo)
     if in_keras_2(layer):
         replace(layer, "_compute_dtype_object", tf.as_dtype(policy.compute_dtype), undo)
@@ -71,6 +72,17 @@ def as_if_made_in_float32(layer: Any, callers: list[Any], undo: Undo) -> None:
         if isinstance(caller, package_of(caller).Sequential) and sublayers(caller)[0] is layer:
             widen_inputs(caller, undo)
             layer = caller
+
+
+def _widen_casts_before(layer: Any, undo: Undo) -> None:
+    """Before 3.10, Keras put a layer's cast of its inputs into the model's graph, and its file."""
+    for tensor in (tensor for node in layer._inbound_nodes for tensor in node.input_tensors):
+        op: Any = getattr(tensor, "_keras_history", [None])[0]
+        is_cast = type(op).__name__ == "Cast" and type(op).__module__.startswith("keras.")
+        if is_cast and op.dtype == layer.compute_dtype and len(op._outbound_nodes) == 1:
+            replace(op, "dtype", "float32", undo)
+            config = op._auto_config.config
+            replace(op._auto_config, "config", {**config, "dtype": "float32"}, undo)
 
 
 def _store_in_float32(variable: Any, undo: Undo) -> None:
@@ -178,27 +190,3 @@ def forget_traces(layer: Any, undo: Undo) -> None:
             replace(layer, name, None, undo)
     if functions.is_tf_function(call := layer.call):
         replace(layer, "call", call._clone(call.python_function), undo)
-
-
-def scale_loss_when_compiled(model: Any) -> None:
-    """Keras adds no loss scaler to a float32 model, even with float16 layers inside."""
-    compile_model = type(model).compile
-
-    @functools.wraps(compile_model)
-    def compile_with_scaler(*args: Any, **kwargs: Any) -> None:
-        compile_model(model, *args, **kwargs)
-        if kwargs.get("auto_scale_loss", True):
-            add_loss_scaler(model)
-
-    _put(model, "compile", compile_with_scaler)
-
-
-def lacks_loss_scaler(model: Any) -> bool:
-    optimizer = getattr(model, "optimizer", None)
-    return optimizer is not None and not hasattr(optimizer, "inner_optimizer")
-
-
-def add_loss_scaler(model: Any, **options: Any) -> None:
-    if lacks_loss_scaler(model):
-        scaler = package_of(model).mixed_precision.LossScaleOptimizer
-        model.optimizer = scaler(model.optimizer, **options)

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._tf.private.graphs import unconverted
+from probe._core.patching import unconverted
 
 Branch = Callable[[], object]
 

@@ -8,28 +8,32 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import execute, record
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
-from tensorflow.python.framework import ops
 
-from probe._tf.patching import Patches
-from probe._tf.private.functions import conform, is_compiled, python_body
-from probe._tf.private.graphs import NAME_SCOPE, current_graph, unconverted
-from probe._tf.private.keras_parts import (
+from probe._core.patching import Patches, unconverted
+from probe._core.private import imported
+from probe._keras.keras_parts import (
     is_keras_2,
     loaded_packages,
     optimizer_methods,
     optimizer_name,
 )
+from probe._tf.private.functions import conform, is_compiled, python_body
+from probe._tf.private.graphs import NAME_SCOPE, current_graph
 from probe._tf.private.variables import handles_of
+
+execute = imported("tensorflow.python.eager.execute")
+record = imported("tensorflow.python.eager.record")
+polymorphic_function = imported("tensorflow.python.eager.polymorphic_function.polymorphic_function")
+ops = imported("tensorflow.python.framework.ops")
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,18 @@ class LayerCall:
 
 
 @dataclass
+class Equivalent:
+    """`compute(inputs)` gives `result` with none of probe's own ops, which no replay runs."""
+
+    result: Any
+    compute: Callable[[list[Any]], Any]
+    inputs: list[Any]
+
+
+Relayer = Callable[[tuple[str, ...]], tuple[str, ...]]
+
+
+@dataclass
 class Notes:
     """What a `NoteTaker` saw."""
 
@@ -73,6 +89,35 @@ class Notes:
     optimizers: dict[int, Any] = field(default_factory=dict)
     applied: list[tuple[Any, Any]] = field(default_factory=list)  # (gradient, variable), unscaled
     extra_losses: list[Any] = field(default_factory=list)  # what any `layer.losses` returned
+    added_losses: list[LayerCall] = field(default_factory=list)  # what `add_loss` was given
+    equivalents: list[Equivalent] = field(default_factory=list)
+
+    def take_over(self, other: Notes, convert: Callable[[Any], Any], relayer: Relayer) -> None:
+        """All but the notes on ops. `convert` gives what stands for a tensor here."""
+
+        def each(items: Iterable[Any]) -> list[Any]:
+            return [
+                tf.IndexedSlices(convert(item.values), convert(item.indices))
+                if isinstance(item, tf.IndexedSlices)
+                else convert(item)
+                for item in items
+            ]
+
+        def calls(listed: list[LayerCall]) -> list[LayerCall]:
+            return [LayerCall(c.layer, relayer(c.path), each(c.outputs)) for c in listed]
+
+        self.layer_calls += calls(other.layer_calls)
+        self.added_losses += calls(other.added_losses)
+        self.gradient_calls += [
+            GradientCall(each(c.targets), each(c.seeds), c.variables, each(c.gradients))
+            for c in other.gradient_calls
+        ]
+        self.optimizers |= other.optimizers
+        self.applied += [(*each([gradient]), variable) for gradient, variable in other.applied]
+        self.extra_losses += each(other.extra_losses)
+        self.equivalents += [
+            Equivalent(convert(e.result), e.compute, each(e.inputs)) for e in other.equivalents
+        ]
 
 
 class _Attrs(tuple):
@@ -96,38 +141,27 @@ def is_for_replay() -> bool:
     return graph is not None
 
 
-class NoteTaker:
-    """Takes notes on the ops added to the default graph, and to the graphs nested in it.
+class Hooks:
+    """Stands in front of TensorFlow and Keras to take notes. A subclass says when, and where."""
 
-    With `inline`, nested `tf.function`s are traced afresh: their cached graphs have no notes.
-    """
-
-    def __init__(self, *, inline: bool) -> None:
-        self.notes = Notes()
-        self._graph = tf.compat.v1.get_default_graph()
-        self._inline = inline
+    def __init__(self) -> None:
         self._current = _Current()
-        self._patches = Patches()
 
-    def __enter__(self) -> NoteTaker:
-        with contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(self._patches)
-            self._hook(ops.Graph, "_create_op_internal", self._create_op)
-            self._hook(ops, "_create_graph_constant", self._create_constant)
-            self._hook(execute, "record_gradient", self._record_gradient)
-            self._hook(type(ops._gradient_registry), "lookup", self._find_gradient_function)
-            self._hook(record, "record_operation", self._record_custom_gradient)
-            self._hook(tf.GradientTape, "gradient", self._tape_gradient)
-            if self._inline:
-                _noted_graphs.add(self._graph)
-                self._hook(polymorphic_function.Function, "__call__", self._call_function)
-            for keras in loaded_packages():
-                self._hook_keras(keras)
-            on_failure.pop_all()
-        return self
+    @property
+    def notes(self) -> Notes:
+        raise NotImplementedError
 
-    def __exit__(self, *exception: object) -> None:
-        self._patches.remove_all()
+    def is_noting(self) -> bool:
+        raise NotImplementedError
+
+    def _hook_tensorflow(self, patches: Patches) -> None:
+        hook = functools.partial(self._hook, patches)
+        hook(ops.Graph, "_create_op_internal", self._create_op)
+        hook(ops, "_create_graph_constant", self._create_constant)
+        hook(execute, "record_gradient", self._record_gradient)
+        hook(type(ops._gradient_registry), "lookup", self._find_gradient_function)
+        hook(record, "record_operation", self._record_custom_gradient)
+        hook(tf.GradientTape, "gradient", self._tape_gradient)
 
     @contextlib.contextmanager
     def within(self, **changes: Any) -> Iterator[None]:
@@ -138,27 +172,22 @@ class NoteTaker:
         finally:
             self._current.origin = before
 
-    def _is_tracing_step(self) -> bool:
-        graph = current_graph()
-        while graph is not None and graph is not self._graph:
-            graph = getattr(graph, "outer_graph", None)
-        return graph is not None
-
-    def _hook(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+    def _hook(self, patches: Patches, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         """Route `owner.name` through `handler(original, ...)`, if this version has the name."""
 
         @unconverted
         def intercept(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._is_tracing_step():
+            if self.is_noting():
                 return handler(original, *args, **kwargs)
             return original(*args, **kwargs)
 
         if hasattr(owner, name):
-            self._patches.add(owner, name, intercept)
+            patches.add(owner, name, intercept)
 
-    def _hook_keras(self, keras: Any) -> None:
-        self._hook(keras.layers.Layer, "__call__", self._call_layer)
-        self._hook(keras.layers.Layer, "losses", self._read_losses)
+    def hook_keras(self, patches: Patches, keras: Any) -> None:
+        self._hook(patches, keras.layers.Layer, "__call__", self._call_layer)
+        self._hook(patches, keras.layers.Layer, "losses", self._read_losses)
+        self._hook(patches, keras.layers.Layer, "add_loss", self._add_loss)
         is_keras_3 = not is_keras_2(keras)
         update = "_backend_apply_gradients" if is_keras_3 else "apply_gradients"
         handlers = {
@@ -171,7 +200,7 @@ class NoteTaker:
             update: self._update if is_keras_3 else self._update_pairs,
         }
         for owner, name in optimizer_methods(keras, *handlers):
-            self._hook(owner, name, handlers[name])
+            self._hook(patches, owner, name, handlers[name])
 
     def _create_op(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         op = original(*args, **kwargs)
@@ -180,11 +209,8 @@ class NoteTaker:
 
     def _create_constant(self, original: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         tensor = original(value, *args, **kwargs)
-        if tensor.dtype in (tf.float16, tf.bfloat16):
-            with contextlib.suppress(TypeError, ValueError), np.errstate(all="ignore"):
-                exact, shape = np.asarray(value, np.float32), tuple(tensor.shape)
-                fitted = np.broadcast_to(exact, shape) if exact.ndim == 0 else exact.reshape(shape)
-                self.notes.literals[tensor.op] = fitted
+        if (literal := literal_of(value, tensor)) is not None:
+            self.notes.literals[tensor.op] = literal
         return tensor
 
     def _record_gradient(
@@ -213,13 +239,17 @@ class NoteTaker:
             return function
 
         def differentiate(op: Any, *gradients: Any) -> Any:
-            forward = op if isinstance(op, tf.Operation) else getattr(op.attrs, "forward", None)
-            origin = self.notes.origins.get(forward, self._current.origin)
+            forward, origin = self._forward_of(op)
             changes = {**vars(origin), "backward": True, "forward": origin.forward or forward}
             with self.within(**changes):
                 return function(op, *gradients)
 
         return differentiate
+
+    def _forward_of(self, op: Any) -> tuple[Any, Origin]:
+        """`op` is what a gradient function is given."""
+        forward = op if isinstance(op, tf.Operation) else getattr(op.attrs, "forward", None)
+        return forward, self.notes.origins.get(forward, self._current.origin)
 
     def _tape_gradient(
         self,
@@ -242,18 +272,11 @@ class NoteTaker:
             self.notes.gradient_calls.append(GradientCall(targets, seeds, variables, gradients))
         return result
 
-    def _call_function(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if NAME_SCOPE in tf.get_current_name_scope():
-            return original(function, *args, **kwargs)
-        args, kwargs = _cross_function_boundary((conform(function, args), kwargs))
-        with self.within(compiled=self._current.origin.compiled or is_compiled(function)):
-            return _cross_function_boundary(python_body(function)(*args, **kwargs))
-
-    def _call_layer(self, original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call_layer(self, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         path = (*self._current.origin.layers, layer.name)
         with self.within(layers=path):
             result = original(layer, *args, **kwargs)
-        outputs = [t for t in tf.nest.flatten(result) if tf.is_symbolic_tensor(t)]
+        outputs = [t for t in tf.nest.flatten(result) if isinstance(t, tf.Tensor)]
         self.notes.layer_calls.append(LayerCall(layer, path, outputs))
         return result
 
@@ -262,6 +285,11 @@ class NoteTaker:
             losses = original(layer)
         self.notes.extra_losses += losses
         return losses
+
+    def _add_loss(self, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        losses = [t for t in tf.nest.flatten([args, kwargs]) if isinstance(t, tf.Tensor)]
+        self.notes.added_losses.append(LayerCall(layer, self._current.origin.layers, losses))
+        return original(layer, *args, **kwargs)
 
     def _call_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self.notes.optimizers[id(optimizer)] = optimizer
@@ -289,6 +317,64 @@ class NoteTaker:
         if is_outermost and not hasattr(optimizer, "inner_optimizer"):
             self.notes.applied += pairs
         return self._call_optimizer(original, optimizer, pairs, *args, **kwargs)
+
+
+class NoteTaker(Hooks):
+    """Takes notes on the ops added to the default graph, and to the graphs nested in it.
+
+    With `inline`, nested `tf.function`s are traced afresh: their cached graphs have no notes.
+    """
+
+    def __init__(self, *, inline: bool) -> None:
+        super().__init__()
+        self._notes, self._graph = Notes(), tf.compat.v1.get_default_graph()
+        self._inline, self._patches = inline, Patches()
+
+    @property
+    def notes(self) -> Notes:
+        return self._notes
+
+    def __enter__(self) -> NoteTaker:
+        with contextlib.ExitStack() as on_failure:
+            patches = on_failure.enter_context(self._patches)
+            self._hook_tensorflow(patches)
+            if self._inline:
+                _noted_graphs.add(self._graph)
+                self._hook(patches, polymorphic_function.Function, "__call__", self._call_function)
+            for keras in loaded_packages():
+                self.hook_keras(patches, keras)
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._patches.remove_all()
+
+    def is_noting(self) -> bool:
+        graph = current_graph()
+        while graph is not None and graph is not self._graph:
+            graph = getattr(graph, "outer_graph", None)
+        return graph is not None
+
+    def _call_function(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if NAME_SCOPE in tf.get_current_name_scope():
+            return original(function, *args, **kwargs)
+        args, kwargs = _cross_function_boundary((conform(function, args), kwargs))
+        with self.within(compiled=self._current.origin.compiled or is_compiled(function)):
+            return _cross_function_boundary(python_body(function)(*args, **kwargs))
+
+
+def literal_of(value: Any, tensor: Any) -> np.ndarray | None:
+    """What a 16-bit tensor was made of, before it was rounded."""
+    if tensor.dtype in (tf.float16, tf.bfloat16):
+        with contextlib.suppress(TypeError, ValueError), np.errstate(all="ignore"):
+            exact, shape = np.array(value, np.float32), tuple(tensor.shape)
+            return np.broadcast_to(exact, shape) if exact.ndim == 0 else exact.reshape(shape)
+    return None
+
+
+def frames_of(op: Any) -> Any:
+    """The calls that made an op, outermost first. A copy has those of its original."""
+    return getattr(op, "_probe_frames", None) or op.traceback or ()
 
 
 def _cross_function_boundary(structure: Any) -> Any:

@@ -5,14 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
 
+from probe._core.private import imported
 from probe._tf.private.functions import run_op
 
-
-def variable_path(variable: Any) -> str:
-    name = getattr(variable, "path", None) or getattr(variable, "name", None)
-    return (name or "tensor").removesuffix(":0")
+context = imported("tensorflow.python.eager.context")
 
 
 def handles_of(variable: Any) -> list[Any]:

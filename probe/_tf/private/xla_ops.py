@@ -7,7 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+
+from probe._core.private import imported
+from probe._tf.private import names
+
+gen_xla_ops = imported("tensorflow.compiler.tf2xla.ops.gen_xla_ops")
 
 _API_GETTERS = [
     ("libtensorflow_framework.so.2", "XLA_FFI_GetApi"),
@@ -26,6 +30,7 @@ def ffi_api() -> ctypes.c_void_p:
 
 def call_module(module: str, inputs: Sequence[tf.Tensor], spec: tf.TensorSpec) -> tf.Tensor:
     """Run StableHLO text that gives one tensor."""
+    names.XLA_ROUTE.require()
     (result,) = gen_xla_ops.xla_call_module(
         inputs,
         version=9,

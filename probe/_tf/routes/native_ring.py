@@ -1,4 +1,4 @@
-"""A ring that the native library owns (csrc/ring), written by the op or the XLA custom call."""
+"""A native ring, written by the op or the XLA custom call."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._core import record
-from probe._core.native import load_module
-from probe._recording.ring import Rows
+from probe._recording import native_ring
+from probe._recording.ring import NO_RUN
 from probe._recording.sites import Site
 from probe._tf.private import graphs
 from probe._tf.private.ordering import OrderedVariable
@@ -18,37 +17,34 @@ from probe._tf.routes import op, xla
 from probe._tf.routes.device_ring import Finish, Resource, Write, device_kind, keep_values
 
 
-class NativeRing:
+class NativeRing(native_ring.NativeRing):
     def __init__(self, device: str, capacity: int, route_here: Callable[[str], str]) -> None:
-        self.device, self.capacity = device, capacity
-        self._route_here = route_here
-        self._is_on_gpu = device_kind(device) == "GPU"
-        self._ring = load_module("_core").Ring(self._is_on_gpu)
+        super().__init__(capacity, on_gpu=device_kind(device) == "GPU")
+        self.device, self._route_here = device, route_here
         self._sites: weakref.WeakKeyDictionary[Site, Any] = weakref.WeakKeyDictionary()
         # Holds nothing. Each write uses it, and that is what keeps them in order.
         self._turn = OrderedVariable(0.0, tf.float32, device)
+        if self.is_on_gpu:
+            self._start()
 
-    def open(self, limits: tuple[int, ...], every: int) -> None:
-        self._ring.open(limits, every, self.capacity)
+    def _start(self) -> None:
+        """Load and allocate now, because within a step that can deadlock against NCCL.
 
-    def set_step(self, run: int, step: int) -> None:
-        self._ring.set_step(run, step)
-
-    def unread(self) -> int:
-        return self._ring.unread()
-
-    def take(self) -> Rows:
-        rows, tags, lost_before = self._ring.take()
-        return Rows(rows.reshape(-1, record.WIDTH), tags, lost_before, self._ring.take_complaint())
+        /GPU:k need not be CUDA's device k, so a call that records nothing shows the ring its GPU.
+        """
+        route = self._route_here(self.device)
+        site = self.connect(Site(0, 0, NO_RUN, False), is_fleeting=route == "op")
+        with tf.init_scope(), tf.device(self.device):
+            handle, gate = self._turn.handle, [tf.constant(0.0, tf.float64)]
+            if route == "op":
+                op.record(site.id, handle, gate)
+            else:
+                self._turn.assign(handle, xla.record(site.id, self._turn.read(handle), [], gate))
+            self.wait()
 
     def wait(self) -> None:
-        if self._is_on_gpu:
+        if self.is_on_gpu:
             self._turn.value()  # a copy to the host waits for the work before it
-
-    def close(self) -> None:
-        self._ring.close()
-        self.wait()
-        self._ring.release()
 
     def set_run(self, site: Site, run: int) -> None:
         if site in self._sites:
@@ -105,9 +101,7 @@ class NativeRing:
             raise RuntimeError("a run that began outside XLA cannot go on with plain ops")
         is_fleeting = route == "op" and tf.executing_eagerly()
         if site not in self._sites:
-            self._sites[site] = load_module("_core").Site(
-                self._ring, **vars(site), is_fleeting=is_fleeting
-            )
+            self._sites[site] = self.connect(site, is_fleeting=is_fleeting)
         return route, self._sites[site].id
 
 

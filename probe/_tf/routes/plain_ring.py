@@ -20,9 +20,11 @@ _SETTINGS = 1 + 3 * len(formats.DTYPES)  # `every`, which is 0 while it is close
 
 
 class PlainRing:
+    waits_by_thread = False
+
     def __init__(self, device: str, capacity: int) -> None:
         self.device, self.capacity = device, capacity
-        self._written = OrderedVariable(0, tf.int64, device)
+        self._written = OrderedVariable(0, tf.int64, device, is_exclusive=True)
         with tf.init_scope(), tf.device(device):
             shapes = [
                 [capacity, record.WIDTH + 1],

@@ -59,11 +59,31 @@ T atomicMax(T* address, T value) {
   return std::exchange(*address, T{std::max(*address, value)});
 }
 
-inline uint32_t __vmins2(uint32_t a, uint32_t b) {
-  const uint16_t low = std::min<int16_t>(a, b), high = std::min<int16_t>(a >> 16, b >> 16);
-  return uint32_t{high} << 16 | low;
+// Hopper's, unless a test asks for the older cards' code.
+#ifndef PROBE_HAS_DPX
+#define PROBE_HAS_DPX 1
+#endif
+
+template <class Operation, class... Words>
+uint32_t OnHalves(Operation operation, Words... words) {
+  return uint32_t{uint16_t(operation(words >> 16 ...))} << 16 | uint16_t(operation(words...));
 }
-inline uint32_t __vmaxs2(uint32_t a, uint32_t b) { return ~__vmins2(~a, ~b); }
+
+inline uint32_t __vminu2(uint32_t a, uint32_t b) {
+  return OnHalves([](uint16_t a, uint16_t b) { return std::min(a, b); }, a, b);
+}
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) { return ~__vminu2(~a, ~b); }
+
+inline uint32_t __viaddmin_u16x2(uint32_t a, uint32_t b, uint32_t c) {
+  return __vminu2(OnHalves(std::plus<uint16_t>(), a, b), c);
+}
+inline int __viaddmin_s32_relu(uint32_t a, uint32_t b, int c) {
+  return std::max(std::min(static_cast<int>(a + b), c), 0);
+}
+inline uint32_t __viaddmin_s16x2_relu(uint32_t a, uint32_t b, uint32_t c) {
+  const auto clamp = [](int16_t sum, int16_t most) { return __viaddmin_s32_relu(sum, 0, most); };
+  return OnHalves(clamp, OnHalves(std::plus<uint16_t>(), a, b), c);
+}
 
 inline float __uint_as_float(uint32_t bits) {
   float value;

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 // The linker's bounds of the section that holds every __shared__ variable.
@@ -138,6 +139,7 @@ void RunGrid(unsigned blocks, unsigned threads, Order order, const std::function
   for (unsigned i = 0; i < blocks; ++i) {
     blockIdx.x = order == Order::kLastWarpFirst ? blocks - 1 - i : i;
     RunBlock(threads, order, random);
+    if (const auto action = std::exchange(after_next_block, nullptr)) action();
   }
 }
 

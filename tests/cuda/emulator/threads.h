@@ -17,6 +17,9 @@ namespace emulator {
 // How many 16-byte loads kernels have made: what it costs them to read tensors.
 inline uint64_t vector_loads = 0;
 
+// Called once, when the next block has ended: the host goes on while a kernel runs.
+inline void (*after_next_block)() = nullptr;
+
 // Which warps get to run ahead of the others.
 enum class Order { kFirstWarpFirst, kLastWarpFirst, kShuffled };
 

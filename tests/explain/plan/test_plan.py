@@ -92,6 +92,19 @@ def test_bfloat16_lacks_the_precision_too():
     assert loss_on(model, batch) == pytest.approx(exact, rel=0.01)
 
 
+def test_a_model_that_any_rounding_upsets_is_not_excused():
+    def gradient():
+        with tf.GradientTape() as tape:
+            loss = squared_error(model, *batch)
+        return tape.gradient(loss, model.first.kernel).numpy()
+
+    model, batch = build(lambda keras: models.around(keras, lambda x: tf.sin(3000 * x) / 300))
+    exact, plan = gradient(), probe.plan(model, *batch)
+    plan.apply(model)
+    assert not plan.safe
+    assert np.linalg.norm(gradient() - exact) < 0.25 * np.linalg.norm(exact)
+
+
 def test_bfloat16_has_the_range_that_float16_lacks():
     assert plan_of(models.large_inputs, "mixed_bfloat16").safe
 

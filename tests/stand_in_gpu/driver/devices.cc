@@ -64,9 +64,10 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return ordinal < Setting("gpus") ? Give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE;
 }
 
-CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
+// XLA splits a program only over devices of one name.
+CUresult cuDeviceGetName(char* name, int length, CUdevice) {
   ENTER(kInit);
-  std::snprintf(name, length, "Stand-in GPU %d", device);
+  std::snprintf(name, length, "Stand-in GPU");
   return CUDA_SUCCESS;
 }
 

@@ -195,6 +195,7 @@ CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
 // The driver has done with pageable memory by the time that it returns; not so with pinned memory.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
   ENTER(kContext);
+  if (!bytes) return CUDA_SUCCESS;  // JAX's empty arrays have no address
   if (!AllocationAt(to, bytes)) return CUDA_ERROR_INVALID_VALUE;
   Work work = Copy(Pointer(to), from, bytes);
   if (!AllocationAt(Address(from))) {

@@ -112,6 +112,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** a
                         c->blockDimZ, c->sharedMemBytes, c->hStream, arguments, extra);
 }
 
+void StandInAfterNextBlock(void (*action)()) { emulator::after_next_block = action; }
+
 uint64_t StandInVectorLoads() {
   const std::lock_guard lock(Mutex());
   return emulator::vector_loads;

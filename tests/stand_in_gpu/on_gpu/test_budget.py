@@ -77,6 +77,29 @@ def test_record_and_a_tap(gpu, determinism, mode):
     assert_within(tapped.beyond(recorded), 4 if mode == "xla" else 2)
 
 
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_first_step_allocates_nothing_of_probes(gpu, mode):
+    with tf.device("/GPU:1"), probe.Probe() as watcher:
+
+        @WRAPS[mode]
+        def step(x):
+            watcher.record([x])
+
+        # TensorFlow gets its own memory by other calls.
+        x, at_first = tf.ones(SIZE), gpu.calls("cuMemAlloc_v2")
+        traced = step.get_concrete_function(x)
+        once_traced = gpu.calls("cuMemAlloc_v2")
+        traced(x)
+        assert at_first < once_traced == gpu.calls("cuMemAlloc_v2")
+    assert watcher.history()["grad/0"].size.tolist() == [SIZE]
+
+
+def test_scan_waits_for_tensorflow_alone(gpu):
+    x, waits = tf.ones(SIZE) * 3, gpu.calls("cuCtxSynchronize")
+    assert probe.scan(x).max_abs == 3
+    assert gpu.calls("cuCtxSynchronize") == waits
+
+
 @pytest.mark.parametrize("mode", WRAPS)
 def test_as_many_tensors_as_resnet_50_has(gpu, mode):
     recorded = traffic(gpu, mode, record=True, tensors=RESNET_50_TENSORS)

@@ -42,13 +42,13 @@ function addCurve(id, values, { isExponent = false } = {}) {
 function addTroubleStrips() {
   const plot = makeStepPlot(byId("troubles"), { y_axis_type: null, y_range: [0, 2], background_fill_color: "#f5f5f5" });
   const setBoxes = addBoxes(plot);
-  const { step, loss, hasLoss, skipped, nonfinite } = curves;
+  const { step, loss, hasLoss, skipped, nonfinite, routine } = curves;
   view(["range", "width"], () => {
     const half = Math.max(stride, 3 * stepsPerPixel()) / 2;
     const strip = (row, color, isMarked) =>
       pointsShown().filter(isMarked).map((at) => ({ left: step[at] - half, right: step[at] + half, bottom: row + 0.15, top: row + 0.85, color }));
-    const isSpoilt = (at) => nonfinite[at] || (hasLoss[at] && !Number.isFinite(loss[at]));
-    setBoxes([...strip(1, INK, (at) => skipped[at]), ...strip(0, VERMILLION, isSpoilt)]);
+    const isSpoilt = (at) => (nonfinite[at] && !routine[at]) || (hasLoss[at] && !Number.isFinite(loss[at]));
+    setBoxes([...strip(1, INK, (at) => skipped[at]), ...strip(0, GREY, (at) => routine[at]), ...strip(0, VERMILLION, isSpoilt)]);
   });
 }
 
@@ -57,6 +57,8 @@ if (columnCount) {
   addCurve("gradient-norm", curves.norm);
   addCurve("scale-curve", curves.scale.map(Math.log2), { isExponent: true });
   addTroubleStrips();
+  const routineNote = `${counted(data.routineSkips, "routine skip")}: a loss scaler finds its level by overflowing now and then`;
+  if (data.routineSkips) showKey("curves-key", [[routineNote, GREY]]);
   shareStepAxis(byId("curves"), {
     steps: curves.step,
     read: (step) => ({ step: curves.step[pointNear(step)], lines: pointLines(pointNear(step)) }),

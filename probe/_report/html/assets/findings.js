@@ -5,7 +5,7 @@ const STEPS_AROUND = 80;
 async function goToFinding(number) {
   const { step, tensors: [tensor = state.tensor] } = data.findings[number];
   const range = step === null ? wholeRun : rangeAround(step, STEPS_AROUND * stride);
-  await navigate({ finding: number, tensor, step, range, search: "", sort: null, folded: false });
+  await update({ finding: number, tensor, step, range, search: "", sort: null, folded: false });
   byId("table-frame").scrollTo(0, 0);
   // A finding about the loss or the scale has no tensor.
   const hasTensor = data.findings[number].tensors.length > 0;

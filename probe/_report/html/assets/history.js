@@ -15,10 +15,12 @@ async function loadHistory(number) {
 function addHistory() {
   const plot = makeStepPlot(byId("history"));
   const [setShades, setMarks] = [addShades(plot, 1, data.shading.levels), addBoxes(plot)];
-  for (const [text, y, line_color, line_dash] of hasLimits ? LIMITS : []) {
+  const labels = (hasLimits ? LIMITS : []).map(([text, y, line_color, line_dash]) => {
     plot.add_layout(new Bokeh.Span({ location: y, dimension: "width", line_color, line_dash, line_width: 1.3 }));
-    addLabel(plot, { text, x: 4, x_units: "screen", y, y_offset: -2, text_baseline: "top", background_fill_color: "#ffffffb0" });
-  }
+    const label = byId("history").appendChild(element("span", text));
+    label.className = y === target.normal ? "limit subnormal" : "limit";
+    return [label, y];
+  });
 
   view(["tensor", "range", "width"], async () => {
     const loaded = shownHistory?.number === state.tensor ? shownHistory : await loadHistory(state.tensor);
@@ -32,7 +34,9 @@ function addHistory() {
     const band = (top - bottom) / 12;
     const strip = (color, isMarked) => marksOf(isMarked, { top: top + 1.5 * band, bottom: top + 0.5 * band, color });
 
-    setRange(plot.y_range, [bottom - 1.6 * band, top + 1.6 * band]);
+    const [start, end] = [bottom - 1.6 * band, top + 1.6 * band];
+    setRange(plot.y_range, [start, end]);
+    for (const [label, y] of labels) label.style.top = `calc((100% - ${AXIS_PIXELS}px) * ${(end - y) / (end - start)})`;
     setTicks(plot.yaxes, [[bottom - band, "zero"], ...powerLabels(bottom, top, 6), [top + band, "inf or NaN"]]);
     setShades([gridOf([zeros], bottom - 1.5 * band, band), ...(bins.length ? [gridOf(bins, low, bins.length)] : [])]);
     setMarks([...strip(ORANGE, (column) => overflow[column]), ...strip(VERMILLION, (column) => nans[column] + infs[column])]);
@@ -62,9 +66,10 @@ function tensorLines(column) {
 
 function summaryOf({ dtype, isNoise, nonfinite_steps, first_nonfinite_step, harmStep }) {
   if (!dtype) return "This variable has no gradient.";
-  const routine = harmStep === null ? " All were routine." : "";
   const notes = [
-    nonfinite_steps && `Steps with inf or NaN: ${whole(nonfinite_steps)}, first at step ${whole(first_nonfinite_step)}.${routine}`,
+    harmStep !== null && `First inf or NaN: step ${whole(harmStep)}.`,
+    first_nonfinite_step !== harmStep && `${harmStep === null ? "Only" : "Before that, only"} routine inf or NaN, from step ${whole(first_nonfinite_step)}.`,
+    nonfinite_steps && `Steps with any: ${whole(nonfinite_steps)}.`,
     isNoise && "This gradient is far below the others. A bias whose true gradient is zero holds only rounding noise.",
   ];
   return notes.filter(Boolean).join(" ");
@@ -79,6 +84,11 @@ function showDetail() {
   }
   byId("detail-name").textContent = tensors[state.tensor].name;
   byId("detail-note").textContent = `${values} ${summaryOf(tensors[state.tensor])}`;
+}
+
+async function goToTensor(tensor) {
+  await update({ tensor });
+  byId("detail").scrollIntoView({ block: "nearest" });
 }
 
 if (columnCount && tensors.length) {

@@ -98,12 +98,10 @@ function chooseLayer(layer) {
   return { tensor: tensors.findIndex((tensor) => tensor.layer === layer) };
 }
 
-function moveThroughLayers(event) {
-  const way = { ArrowUp: -1, ArrowDown: 1 }[event.key];
-  if (!way) return;
-  event.preventDefault();
+function moveThroughLayers(way) {
   const at = mapRows.findIndex(({ layers }) => layers.includes(tensors[state.tensor].layer));
-  update(chooseLayer(mapRows[at + way]?.layers[0]));
+  const step = isInView(state.step) ? state.step : stepInColumn(state.range[0] + stride / 2);
+  update({ step, ...chooseLayer(mapRows[at + way]?.layers[0]) }, "arrows");
 }
 
 if (columnCount && data.layers.length) {
@@ -114,10 +112,10 @@ if (columnCount && data.layers.length) {
       return { step: stepInColumn(step), lines: columnLines(column, layerLines(layerAt(down, column), column)) };
     },
     choose: (down, column) => chooseLayer(layerAt(down, column)),
+    keys: { ArrowUp: () => moveThroughLayers(-1), ArrowDown: () => moveThroughLayers(1) },
   });
   const ramp = mapShades ? mapShades.map(power).join(" to ") : "none";
   showKey("layer-key", [[`largest gradient, as scaled: ${ramp}`], ...statesSeen.map(([, entry]) => entry)]);
-  byId("layer-map").addEventListener("keydown", moveThroughLayers);
   view(["folded", "search"], arrangeMapRows);
   view(["folded", "search", "tensor"], labelMapRows);
   addLayerMap();

@@ -12,6 +12,8 @@ addEventListener("resize", () => {
 });
 
 await redraw();
-await Promise.all(plotsToShow.map(([plot, host]) => Bokeh.Plotting.show(plot, host)));
+const shownPlots = await Promise.all(plotsToShow.map(([plot, host]) => Bokeh.Plotting.show(plot, host)));
+// Bokeh only draws. The pointer and the keys go to the elements around its plots.
+for (const { el } of shownPlots) el.inert = true;
 remember();
 document.body.removeAttribute("aria-busy");

@@ -1,6 +1,6 @@
 // Making Bokeh figures. A user's names are never given to Bokeh: they are HTML beside the plots.
 
-const [BLUE, ORANGE, VERMILLION, INK] = ["#0072b2", "#e69f00", "#d55e00", "#1a1a1a"];
+const [BLUE, ORANGE, VERMILLION, GREY, INK] = ["#0072b2", "#e69f00", "#d55e00", "#8c8c8c", "#1a1a1a"];
 const BLUES = ["#d6e6f4", "#549ecd", "#08306b"];
 const AXIS_PIXELS = 28;
 const FONT = "system-ui, sans-serif";

@@ -1,7 +1,8 @@
 // Trying a loss scale. The verdict counts the table's marks, so the two cannot disagree.
 
 const binsOf = ({ unscaled }) => unscaled.counts.map((count, at) => [unscaled.low + at, count]);
-const gradients = tensors.filter(({ unscaled }) => unscaled?.counts.length);
+// As in the advice, rounding noise is left out.
+const gradients = tensors.filter(({ unscaled, isNoise }) => unscaled?.counts.length && !isNoise);
 const spectrum = new Map();
 for (const [exponent, count] of gradients.flatMap(binsOf)) {
   if (count) spectrum.set(exponent, (spectrum.get(exponent) ?? 0) + count);
@@ -25,21 +26,50 @@ function lostAtScale(tensor) {
 
 const HARMS = ["overflows", "underflows"];
 
-function outcomeOf({ limits, isNoise }) {
+// The marks are of the gradients' range. That makes a scale safe only if nothing else went wrong.
+const isRangeEnough = !data.isBeyondScaling && data.failedAt === null;
+const MOST_NAMED = 5;
+
+function outcomeAt(bits, { limits, isNoise }) {
   if (!limits) return isNoise ? "noise" : null;
-  return state.bits > limits[1] ? "overflows" : state.bits < limits[0] ? "underflows" : "safe";
+  return bits > limits[1] ? "overflows" : bits < limits[0] ? "underflows" : isRangeEnough ? "safe" : "in range";
+}
+
+const outcomeOf = (tensor) => outcomeAt(state.bits, tensor);
+
+// Such as "1 tensor overflows, and 2 tensors underflow".
+function harmsAt(bits) {
+  const counts = HARMS.map((harm) => [harm, tensors.filter((tensor) => outcomeAt(bits, tensor) === harm).length]);
+  const phrases = counts.map(([harm, count]) => count && `${counted(count, "tensor")} ${count === 1 ? harm : harm.slice(0, -1)}`);
+  return phrases.filter(Boolean).join(", and ");
+}
+
+function scaleName(bits) {
+  return bits === data.bits.used ? "the scale in use" : bits === data.bits.best ? "the advised scale" : "the tried scale";
 }
 
 function verdict() {
-  const outcomes = tensors.map(outcomeOf);
-  const harms = HARMS.map((harm) => [harm, outcomes.filter((outcome) => outcome === harm).length]).filter(([, count]) => count);
-  if (harms.length) {
-    const counts = harms.map(([harm, count]) => `${counted(count, "tensor")} ${count === 1 ? harm : harm.slice(0, -1)}`);
-    return ["bad", `Not safe: ${counts.join(", and ")}, as marked in the table.`];
+  const [harms, where] = [harmsAt(state.bits), `at ${scaleName(state.bits)}`];
+  if (data.isBeyondScaling) {
+    return ["bad", `Not safe at any scale: the trouble is in the forward pass, and no loss scale cures it.${harms && ` Also, ${harms} ${where}.`}`];
   }
-  if (data.isBeyondScaling) return ["bad", "Not safe at any scale: the trouble is in the forward pass."];
+  if (harms) return ["bad", `Not safe ${where}: ${harms}.`];
   if (data.bits.lowest === null) return ["", "Unknown: this run does not show a safe range."];
-  return ["safe", "Safe: the table marks no tensor at this scale."];
+  if (!isRangeEnough) return ["", `Unknown: the gradients were in range ${where} until step ${whole(data.failedAt)}, where the run failed.`];
+  return ["safe", `Safe ${where}: it harms no gradient.`];
+}
+
+// Those that the scale is furthest from suiting come first.
+function nameHarmed() {
+  const excess = ({ limits }) => (limits ? Math.max(limits[0] - state.bits, state.bits - limits[1]) : 0);
+  const harmed = tensors.filter((tensor) => excess(tensor) > 0).sort((a, b) => excess(b) - excess(a) || lostAtScale(b) - lostAtScale(a));
+  const buttons = harmed.slice(0, MOST_NAMED).map((tensor) => {
+    return Object.assign(element("button", tensor.name), { onclick: () => goToTensor(tensors.indexOf(tensor)) });
+  });
+  if (harmed.length > MOST_NAMED) {
+    buttons.push(Object.assign(element("button", `and ${whole(harmed.length - MOST_NAMED)} more, in the table`), { onclick: goToHarmed }));
+  }
+  byId("scale-harmed").replaceChildren(...buttons);
 }
 
 function showScale() {
@@ -50,6 +80,9 @@ function showScale() {
   byId("scale").setAttribute("aria-valuetext", text);
   byId("scale-value").textContent = text;
   [byId("scale-verdict").className, byId("scale-verdict").textContent] = verdict();
+  const harmsInUse = state.bits !== used && harmsAt(used);
+  byId("scale-in-use").textContent = harmsInUse ? `Not safe at the scale in use (${scaleText(2 ** used)}): ${harmsInUse}.` : "";
+  nameHarmed();
   const [under, subnormal, , over] = zonesOf(spectrum).map(percent);
   byId("scale-outcome").textContent =
     `Predicted in ${target.name}, of the non-zero gradient values: ${under} become zero, ${subnormal} are subnormal, ${over} overflow.`;
@@ -82,8 +115,7 @@ function addSpectrum() {
     // A single value, such as one that overflows, still gets a bar that can be seen.
     setBars([...bars].map(([at, count]) => ({ left: at + 0.08, right: at + 0.92, bottom: 0, top: Math.max(count / tallest, 0.01), color: BLUE })));
   });
-  host.addEventListener("pointerleave", hideTooltip);
-  host.addEventListener("pointermove", ({ clientX, clientY }) => {
+  onPointing(host, ({ clientX, clientY }) => {
     const box = host.getBoundingClientRect();
     const at = clamp(Math.floor(low + ((high - low) * (clientX - box.left)) / box.width), low, high - 1);
     const span = at === low ? `under ${power(at + 1)}` : `from ${power(at)} ${at === high - 1 ? "up" : `to ${power(at + 1)}`}`;
@@ -98,10 +130,11 @@ function buildSlider() {
   Object.assign(byId("scale"), { min, max });
   const along = (bits) => `${(100 * (bits - min)) / (max - min)}%`;
   const safe = byId("safe-range");
-  safe.textContent = lowest === null ? "no safe range is known" : `safe range: ${power(lowest)} to ${power(highest)}`;
+  safe.textContent = lowest === null ? "no safe range is known" : `${isRangeEnough ? "safe range" : "gradients in range"}: ${power(lowest)} to ${power(highest)}`;
+  safe.classList.toggle("unproven", !isRangeEnough || lowest === null);
   safe.style.setProperty("--from", lowest === null ? "0%" : along(lowest - 0.5));
   safe.style.setProperty("--to", lowest === null ? "0%" : along(highest + 0.5));
-  byId("scale").addEventListener("input", (event) => update({ bits: Number(event.target.value) }));
+  byId("scale").addEventListener("input", (event) => update({ bits: Number(event.target.value) }, "slider"));
   byId("scale-best").hidden = best === null;
   byId("scale-best").addEventListener("click", () => update({ bits: best }));
   byId("scale-used").addEventListener("click", () => update({ bits: used }));

@@ -39,7 +39,7 @@ function searched() {
   return tensors.map((_, number) => matches.every((found) => found[number]));
 }
 
-byId("search").addEventListener("input", (event) => update({ search: event.target.value }));
+byId("search").addEventListener("input", (event) => update({ search: event.target.value }, "search"));
 view(["search"], () => {
   if (byId("search").value !== state.search) byId("search").value = state.search;
 });

@@ -34,10 +34,8 @@ function redraw(changed) {
   return Promise.all(stale.map(({ draw }) => draw()));
 }
 
-function show(changes) {
-  const changed = Object.keys(changes).filter((key) => JSON.stringify(changes[key]) !== JSON.stringify(state[key]));
-  Object.assign(state, changes);
-  return redraw(changed);
+function changedBy(changes) {
+  return Object.keys(changes).filter((key) => JSON.stringify(changes[key]) !== JSON.stringify(state[key]));
 }
 
 // Browsers limit how often the history may be written, and a held key repeats faster than that.
@@ -47,23 +45,31 @@ function remember() {
   if (!isKeyHeld) history.replaceState({ page: pageKey(), state }, "");
 }
 
-function update(changes) {
-  const drawn = show(changes);
+function show(changes) {
+  const changed = changedBy(changes);
+  Object.assign(state, changes);
   remember();
-  return drawn;
+  return redraw(changed);
 }
 
-// As `update`, but Back undoes it.
-function navigate(changes) {
-  remember();
-  history.pushState(null, "");
-  return update(changes);
+let lastGesture = null;
+
+// Back undoes it. Changes in a row with the same `gesture`, such as typing, are undone together.
+function update(changes, gesture = null) {
+  if (!changedBy(changes).length) return;
+  if (!isKeyHeld && (gesture === null || gesture !== lastGesture)) history.pushState(null, "");
+  lastGesture = gesture;
+  return show(changes);
 }
 
 addEventListener("keydown", (event) => (isKeyHeld = event.repeat), true);
+addEventListener("pointerdown", () => (isKeyHeld = false), true);
 addEventListener("keyup", () => {
   isKeyHeld = false;
   remember();
 });
 // Following a link to a section makes an entry with no state, and changes nothing.
-addEventListener("popstate", () => update(remembered() ?? {}));
+addEventListener("popstate", () => {
+  lastGesture = null;
+  show(remembered() ?? {});
+});

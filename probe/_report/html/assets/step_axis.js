@@ -1,8 +1,8 @@
 // What the plots over steps share: margins, zoom, the pointer and the keys.
 
-const [FEWEST_STEPS_SHOWN, CELL_PIXELS, LEAST_MARK_PIXELS, CLICK_PIXELS] = [4, 2, 5, 4];
+const [FEWEST_STEPS_SHOWN, CELL_PIXELS, LEAST_MARK_PIXELS, CLICK_PIXELS] = [4, 2, 5, 6];
 const RIGHT_PIXELS = 8;
-const stepPlots = [];
+const rulesOfPlots = [];
 
 // Measured once for each width, since asking the browser for them is slow.
 let [leftPixels, framePixels] = [0, 1];
@@ -15,14 +15,8 @@ const pixelOf = (step) => leftPixels + (step - state.range[0]) / stepsPerPixel()
 
 function makeStepPlot(host, options = {}) {
   const plot = makePlot(host, { min_border_right: RIGHT_PIXELS, ...options });
-  // On a touch screen, a drag scrolls the page.
-  if (!matchMedia("(pointer: coarse)").matches) plot.add_tools(new Bokeh.BoxZoomTool({ dimensions: "width" }));
-  const { x_range } = plot;
-  x_range.change.connect(() => {
-    if (x_range.start !== state.range[0] || x_range.end !== state.range[1]) update({ range: rangeWithin(x_range.start, x_range.end) });
-  });
   view(["range", "width"], () => {
-    setRange(x_range, state.range);
+    setRange(plot.x_range, state.range);
     plot.min_border_left = leftPixels;
     for (const axis of plot.xaxes) axis.ticker.setv({ min_interval: 1, desired_num_ticks: isNarrow() ? 3 : 10 });
   });
@@ -81,29 +75,63 @@ function zoomBy(factor) {
 }
 
 function placeRules(kind, step) {
-  for (const { rules } of stepPlots) {
+  for (const rules of rulesOfPlots) {
     rules[kind].hidden = !isInView(step);
     rules[kind].style.left = `${pixelOf(step)}px`;
   }
 }
 
-function stopPointing() {
-  hideTooltip();
-  placeRules("pointed", null);
+function stepUnder(plot, { clientX }) {
+  return state.range[0] + (clientX - plot.getBoundingClientRect().left - leftPixels) * stepsPerPixel();
+}
+
+// A sideways drag zooms, by mouse or finger. A finger that moves up or down scrolls the page.
+function addDragToZoom(plot) {
+  const band = plot.appendChild(Object.assign(element("div"), { className: "band", hidden: true }));
+  let [start, wasDragged] = [null, false];
+  const spanTo = (event) => [start, clamp(stepUnder(plot, event), ...state.range)].sort((a, b) => a - b);
+
+  function endDrag() {
+    [start, band.hidden] = [null, true];
+  }
+
+  plot.addEventListener("pointerdown", (event) => {
+    const step = stepUnder(plot, event);
+    endDrag();
+    wasDragged = false;
+    if (event.isPrimary && !event.button && isInView(step)) start = step;
+  });
+  addEventListener("pointermove", (event) => {
+    if (start === null) return;
+    const [left, right] = spanTo(event).map(pixelOf);
+    band.hidden = right - left < CLICK_PIXELS;
+    Object.assign(band.style, { left: `${left}px`, width: `${right - left}px` });
+  });
+  addEventListener("pointerup", (event) => {
+    wasDragged = !band.hidden;
+    if (wasDragged) {
+      update({ range: rangeWithin(...spanTo(event)) });
+      stopPointing();
+    }
+    endDrag();
+  });
+  addEventListener("pointercancel", endDrag);
+  // A mouse ends its drag with a click, which must not hold a step.
+  plot.addEventListener("click", (event) => wasDragged && event.stopImmediatePropagation(), true);
 }
 
 // `steps` are those that the arrow keys visit. `read(step, down)` gives the tooltip's lines and the
 // step that they are of; `down` is from 0 at the plot's top to 1, or null for the keyboard.
-// `choose(down, column)` gives what a click changes besides the step.
-function shareStepAxis(plot, { steps, read, choose = () => ({}) }) {
+// `choose(down, column)` gives what a click changes besides the step. `keys` are its own actions.
+function shareStepAxis(plot, { steps, read, choose = () => ({}), keys = {} }) {
   const rules = { pointed: element("div"), held: element("div") };
   for (const [kind, rule] of Object.entries(rules)) Object.assign(rule, { className: `rule ${kind}`, hidden: true });
   plot.append(...Object.values(rules));
-  stepPlots.push({ plot, rules });
+  rulesOfPlots.push(rules);
 
   function pointAt({ clientX, clientY }) {
     const box = plot.getBoundingClientRect();
-    const step = state.range[0] + (clientX - box.left - leftPixels) * stepsPerPixel();
+    const step = stepUnder(plot, { clientX });
     if (!isInView(step)) return stopPointing();
     const down = clamp((clientY - box.top) / (box.height - AXIS_PIXELS), 0, 0.9999);
     const found = read(step, down);
@@ -114,19 +142,20 @@ function shareStepAxis(plot, { steps, read, choose = () => ({}) }) {
 
   function moveTo(at) {
     const step = steps[clamp(at, 0, steps.length - 1)];
-    update({ step, range: isInView(step) ? state.range : rangeAround(step) });
-    const box = plot.getBoundingClientRect();
-    showTooltip(read(step, null).lines, box.left + pixelOf(step), box.top);
+    update({ step, range: isInView(step) ? state.range : rangeAround(step) }, "arrows");
   }
 
-  plot.addEventListener("pointermove", pointAt);
-  plot.addEventListener("pointerleave", (event) => event.pointerType === "touch" || stopPointing());
+  function readHeldStep() {
+    stopPointing();
+    if (!isInView(state.step)) return;
+    const box = plot.getBoundingClientRect();
+    showTooltip(read(state.step, null).lines, box.left + pixelOf(state.step), box.top);
+  }
+
+  addDragToZoom(plot);
+  onPointing(plot, pointAt);
   plot.addEventListener("blur", stopPointing);
-  let pressedAt = 0;
-  plot.addEventListener("pointerdown", (event) => (pressedAt = event.clientX), true);
-  plot.addEventListener("click", (event) => {
-    if (Math.abs(event.clientX - pressedAt) < CLICK_PIXELS) update(pointAt(event) ?? {});
-  });
+  plot.addEventListener("click", (event) => update(pointAt(event) ?? {}));
   plot.addEventListener("dblclick", () => update({ range: wholeRun }));
   plot.addEventListener("keydown", (event) => {
     const [at, leap] = [lastUpTo(steps, state.step ?? state.range[0]), event.shiftKey ? 10 : 1];
@@ -139,11 +168,13 @@ function shareStepAxis(plot, { steps, read, choose = () => ({}) }) {
       "=": () => zoomBy(1 / 2),
       "-": () => zoomBy(2),
       0: () => update({ range: wholeRun }),
-      Escape: stopPointing,
+      ...keys,
     };
+    if (event.key === "Escape") stopPointing();
     if (!actions[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     actions[event.key]();
+    readHeldStep();
   });
 }
 
@@ -156,7 +187,6 @@ function stepInColumn(step) {
 byId("zoom-in").addEventListener("click", () => zoomBy(1 / 2));
 byId("zoom-out").addEventListener("click", () => zoomBy(2));
 byId("zoom-reset").addEventListener("click", () => update({ range: wholeRun }));
-addEventListener("scroll", () => stepPlots.some(({ plot }) => plot.matches(":hover, :focus-visible")) || stopPointing());
 byId("thinning").hidden = columnCount === data.stepCount;
 
 view(["step", "range", "width"], () => placeRules("held", state.step));

@@ -3,7 +3,24 @@
 const shareOf = (field) => (tensor) => (tensor.size ? tensor[field] / tensor.size : null);
 const ifRecorded = (field) => (tensor) => (tensor.dtype ? tensor[field] : null);
 const brief = (value) => rounded(value, 3);
-const OUTCOMES = [...HARMS, "safe", "noise"];
+const OUTCOMES = [...HARMS, "safe", "in range", "noise"];
+
+function outcomeColumn(bits, role, harmClass) {
+  return {
+    get title() {
+      return `at scale ${power(bits())} (${role ?? (bits() === data.bits.best ? "advised" : "tried")})`;
+    },
+    value: (t) => (outcomeAt(bits(), t) ? OUTCOMES.indexOf(outcomeAt(bits(), t)) : null),
+    text: (at) => OUTCOMES[at],
+    rises: true,
+    mark: (at) => at < HARMS.length && harmClass,
+    followsScale: !role,
+    isOptional: true,
+    isWide: true,
+  };
+}
+
+const TRIED_COLUMN = outcomeColumn(() => state.bits, null, "bad");
 
 // `value` is what a column sorts by, or null. `rises` is its first direction.
 const TABLE_COLUMNS = [
@@ -16,14 +33,8 @@ const TABLE_COLUMNS = [
     rises: true,
     mark: (_, t) => t.harmStep !== null && "harm",
   },
-  {
-    title: "at tried scale",
-    value: (t) => (outcomeOf(t) ? OUTCOMES.indexOf(outcomeOf(t)) : null),
-    text: (at) => OUTCOMES[at],
-    rises: true,
-    mark: (at) => at < HARMS.length && "bad",
-    followsScale: true,
-  },
+  outcomeColumn(() => data.bits.used, "in use", "bad-in-use"),
+  TRIED_COLUMN,
   { title: "zeros", value: shareOf("zeros"), text: percent },
   { title: "subnormal", value: shareOf("subnormal"), text: percent },
   { title: "underflow", value: shareOf("underflow"), text: percent },
@@ -46,9 +57,15 @@ function sortByColumn(column) {
   update({ sort: isSorted && state.sort.rises !== rises ? null : { column, rises: isSorted ? !rises : rises } });
 }
 
-const headers = TABLE_COLUMNS.map(({ title }, column) => {
+async function goToHarmed() {
+  await update({ sort: { column: TABLE_COLUMNS.indexOf(TRIED_COLUMN), rises: true }, search: "" });
+  byId("table-frame").scrollTop = 0;
+  byId("tensor-list").scrollIntoView();
+}
+
+const headers = TABLE_COLUMNS.map(({ title, isWide }, column) => {
   const header = table.tHead.rows[0].appendChild(element("th", title));
-  header.tabIndex = -1;
+  Object.assign(header, { tabIndex: -1, className: isWide ? "wide" : "" });
   header.addEventListener("click", () => sortByColumn(column));
   return header;
 });
@@ -58,7 +75,7 @@ const tableRows = tensors.map((tensor, number) => {
   TABLE_COLUMNS.forEach((column) => fillCell(row.insertCell(), column, tensor));
   // A narrow column breaks a name after a slash.
   row.cells[0].replaceChildren(...tensor.name.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")]));
-  row.addEventListener("click", () => update({ tensor: number }));
+  row.addEventListener("click", () => goToTensor(number));
   return row;
 });
 
@@ -80,7 +97,7 @@ function sortedTensors() {
   });
 }
 
-// Folded, one row stands for the same tensor in every repeat of a block: the first that the scale
+// Folded, one row stands for the same tensor in every repeat of a block: the first that either scale
 // harms, so that no mark is hidden, or else the first.
 function groupsOf(numbers) {
   const groups = new Map();
@@ -90,8 +107,8 @@ function groupsOf(numbers) {
     if (!groups.has(key)) groups.set(key, []);
     groups.get(key).push(number);
   }
-  const isHarmed = (number) => HARMS.includes(outcomeOf(tensors[number]));
-  return new Map([...groups.values()].map((group) => [group.find(isHarmed) ?? group[0], group.length]));
+  const harmedAt = (bits, group) => group.find((number) => HARMS.includes(outcomeAt(bits, tensors[number])));
+  return new Map([...groups.values()].map((group) => [harmedAt(state.bits, group) ?? harmedAt(data.bits.used, group) ?? group[0], group.length]));
 }
 
 function arrangeRows() {
@@ -123,6 +140,14 @@ function placeTabStop() {
   for (const item of [...headers, ...tableRows]) item.tabIndex = item === stop ? 0 : -1;
 }
 
+// Unlike scrollIntoView, it leaves the page where it is.
+function revealRow(row) {
+  if (!row?.isConnected) return;
+  const frame = byId("table-frame");
+  const [lowest, highest] = [row.offsetTop + row.offsetHeight - frame.clientHeight, row.offsetTop - table.tHead.offsetHeight];
+  frame.scrollTop = clamp(frame.scrollTop, lowest, highest);
+}
+
 function moveInTable(event) {
   const [from, rows] = [event.target, [...table.tBodies[0].rows]];
   const [row, column] = [rows.indexOf(from), headers.indexOf(from)];
@@ -141,11 +166,15 @@ table.addEventListener("keydown", moveInTable);
 table.addEventListener("focusin", placeTabStop);
 view(["bits"], () => {
   TABLE_COLUMNS.forEach((column, at) => {
-    if (column.followsScale) tensors.forEach((tensor, number) => fillCell(tableRows[number].cells[at], column, tensor));
+    if (!column.followsScale) return;
+    headers[at].textContent = column.title;
+    tensors.forEach((tensor, number) => fillCell(tableRows[number].cells[at], column, tensor));
   });
 });
 view(["bits", "sort", "search", "folded", "finding"], arrangeRows);
 view(["tensor"], () => {
   tableRows.forEach((row, number) => (row.ariaSelected = number === state.tensor));
   placeTabStop();
+  revealRow(tableRows[state.tensor]);
 });
+view(["sort", "search", "folded", "finding"], () => (byId("table-frame").scrollTop = 0));

@@ -1,0 +1,67 @@
+"""The parts of a fix that depend on what the user trains with."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from probe._storage.run_data import RunData
+
+MEASURE_THE_SCALE = (
+    "probe.LossScaleOptimizer sets the scale from the gradients, and skipped steps do not wear "
+    "it down."
+)
+_EXPLAIN = "probe.explain(step, *batch) names the op and the source line."
+
+
+class Dialect(NamedTuple):
+    """By default, that of TensorFlow."""
+
+    find_nan: str = _EXPLAIN
+    find_zero: str = _EXPLAIN
+    plan: str = "probe.plan chooses layers to keep in float32."
+    check_inside: str = "probe.plan(model, x, y) says whether the model is safe."
+    no_gradient: str = "compute and scale the loss inside the tape, with TensorFlow ops only."
+    add_taps: str = "with activations=True"
+    widen_layer: str = 'give it dtype="float32"'
+    wide_weights: str = "use mixed_float16"
+    use_bfloat16: str = "use mixed_bfloat16"
+    clip: str = "give the optimizer global_clipnorm={:g}"
+    add_scaling: str = (
+        "wrap the optimizer in LossScaleOptimizer, and call scale_loss in a custom step."
+    )
+    apply_scale: str = (
+        "differentiate optimizer.scale_loss(loss), and leave unscaling to the optimizer."
+    )
+    scaler: str = "probe.LossScaleOptimizer"
+    growth_option: str = "dynamic_growth_steps"
+    better_scaler: str = MEASURE_THE_SCALE
+
+
+_KERAS_ON_JAX = Dialect(
+    find_nan="Run that step under jax.debug_nans and jax.debug_infs to find the op.",
+    find_zero="",
+    plan="Compute the layer that overflows in float32, or the whole model in bfloat16.",
+    check_inside="Try a short run in that format.",
+    no_gradient="compute the loss from the variables that you differentiate it by.",
+)
+_JAX = _KERAS_ON_JAX._replace(
+    add_taps="taps (Probe.tap)",
+    widen_layer="compute it in float32",
+    wide_weights="cast them to float16 only inside the model",
+    use_bfloat16="compute in bfloat16",
+    clip="put optax.clip_by_global_norm({:g}) before the optimizer, if nothing clips yet",
+    add_scaling=(
+        "multiply the loss by a scale, give record the scaled gradients and loss_scale=, and then "
+        "divide them by it. Try 2**15, and skip overflows with optax.apply_if_finite."
+    ),
+    apply_scale=(
+        "differentiate the loss times its scale, and record the gradients before dividing by it."
+    ),
+    scaler="Flax's DynamicScale",
+    growth_option="its growth interval",
+    better_scaler="",
+)
+
+
+def dialect(run: RunData) -> Dialect:
+    return {"jax": _JAX, "keras-jax": _KERAS_ON_JAX}.get(run.framework, Dialect())

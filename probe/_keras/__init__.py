@@ -1,0 +1,1 @@
+"""What probe knows of Keras, on any backend. It imports neither Keras nor a framework."""

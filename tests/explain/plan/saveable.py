@@ -1,0 +1,92 @@
+"""Models whose plans a Keras config cannot hold by itself. Each gives a model and a batch."""
+
+import tensorflow as tf
+
+from tests.explain.plan.models import regression
+
+keras = tf.keras
+layers = keras.layers
+register = keras.utils.register_keras_serializable("plan_tests")
+
+
+@register
+class RmsNorm(layers.Layer):
+    def __init__(self, name=None, **_):  # it drops its dtype
+        super().__init__(name=name)
+
+    def call(self, x):
+        return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-6)
+
+
+@register
+class Block(layers.Layer):
+    """It makes one layer at once, and one only as it is built."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.norm = RmsNorm()
+
+    def build(self, shape):
+        self.dense = layers.Dense(shape[-1])
+        self.dense.build(shape)
+
+    def call(self, x):
+        return tf.add(x, self.dense(self.norm(x)))
+
+
+@register
+class Subclassed(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.first, self.block = layers.Dense(8), Block()
+        self.head = keras.Sequential([RmsNorm(), layers.Dense(1)])
+
+    def call(self, x):
+        return self.head(self.block(self.first(x)))
+
+
+def _ready(model, scale):
+    batch = regression(8, scale=scale)
+    model(batch[0])
+    return model, batch
+
+
+def sequential():
+    stack = [keras.Input((8,)), Block(), Block(), RmsNorm(), layers.Dense(1)]
+    return _ready(keras.Sequential(stack), 1e5)
+
+
+def functional():
+    """With a nested model, a shared layer, and arithmetic outside any layer."""
+    inputs, block = keras.Input((8,)), Block()
+    h = layers.Dense(8)(inputs)
+    head = keras.Sequential([layers.LayerNormalization(), layers.Dense(1)])
+    return _ready(keras.Model(inputs, head(RmsNorm()(block(block(h)) + h))), 400)
+
+
+def subclassed():
+    return _ready(Subclassed(), 400)
+
+
+def stock():
+    """Keras's own layers alone, which need no casts."""
+    stack = [keras.Input((8,)), layers.Dense(8), layers.LayerNormalization(), layers.Dense(1)]
+    return _ready(keras.Sequential(stack), 1e5)
+
+
+class Unregistered(layers.Layer):
+    def call(self, x):
+        return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True))
+
+
+def unregistered():
+    """It loads only with `custom_objects`. Keras 2's Bidirectional saves a layer it never runs."""
+    stack = [Unregistered(), layers.Reshape((2, 4)), layers.Bidirectional(layers.SimpleRNN(2))]
+    return _ready(keras.Sequential([keras.Input((8,)), *stack, layers.Dense(1)]), 1e5)
+
+
+def with_a_cast():
+    """As Keras 3 made it under mixed_float16, before version 3.10."""
+    inputs = keras.Input((8,))
+    h = layers.Dense(8, dtype="mixed_float16")(keras.ops.cast(inputs, "float16"))
+    return _ready(keras.Model(inputs, layers.Dense(1)(layers.LayerNormalization()(h))), 1e5)
