@@ -20,11 +20,12 @@ from probe._scan import scan
 if TYPE_CHECKING:
     from probe._attach.callback import Callback
     from probe._attach.watcher import Probe
-    from probe._explain import explain, explain_speed
-    from probe._explain.plan.planner import plan
-    from probe._explain.plan.result import Plan
     from probe._overhead.measure import overhead
     from probe._scaler.keras_3 import LossScaleOptimizer
+    from probe._tf.plan.planner import plan
+    from probe._tf.plan.result import Plan
+    from probe._tf.replay.explaining import explain
+    from probe._tf.replay.timing import explain_speed
 
 __version__ = "0.2.0"
 __all__ = [
@@ -54,13 +55,13 @@ __all__ = [
 
 _LAZY = {
     "Callback": "_attach.callback",
-    "Plan": "_explain.plan.result",
+    "Plan": "_tf.plan.result",
     "LossScaleOptimizer": "_scaler.keras_3",
     "Probe": "_attach.watcher",
-    "explain": "_explain",
-    "explain_speed": "_explain",
+    "explain": "_tf.replay.explaining",
+    "explain_speed": "_tf.replay.timing",
     "overhead": "_overhead.measure",
-    "plan": "_explain.plan.planner",
+    "plan": "_tf.plan.planner",
 }
 
 _register_with_keras()

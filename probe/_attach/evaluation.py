@@ -13,11 +13,11 @@ from probe._attach.catching.batches import Borrower, as_arguments
 from probe._attach.catching.catcher import Catcher
 from probe._attach.session import Session
 from probe._core.warn import logger
-from probe._explain import explain_recorded, run_recorded
-from probe._explain.trace.apart import capture_apart
-from probe._explain.trace.capture import Trace
 from probe._tf.batch_data import none_if_optional
 from probe._tf.private.forks import ForkError
+from probe._tf.replay.apart import capture_apart
+from probe._tf.replay.capture import Trace
+from probe._tf.replay.explaining import explain_recorded, run_recorded
 
 _BATCHES_KEPT = 32
 

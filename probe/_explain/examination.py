@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from typing import Any
 
 from probe._explain.replay import measures
-from probe._explain.replay.kernels import is_finite
 from probe._explain.replay.measures import Quantity
 from probe._explain.replay.replayer import Replayer, Result, Until
 from probe._explain.search.breakage import Breakage, find_breakage
@@ -19,6 +18,7 @@ from probe._explain.trace.program import Value, downstream, upstream
 from probe._explain.trace.step import Variable
 from probe._storage.run_data import RunData
 from probe._tf.peaks import peaks_of
+from probe._tf.replay.kernels import is_finite
 
 
 class Examination:

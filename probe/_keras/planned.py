@@ -52,7 +52,7 @@ def _without_record(config: Any) -> tuple[Any, Config | None]:
 
 def _with_plan(package: ModuleType, layer: Any, config: Config, record: Config | None) -> Any:
     if record and keras_parts.backend(package) == "tensorflow":
-        importlib.import_module("probe._explain.plan.carrying").restore(layer, record)
+        importlib.import_module("probe._tf.plan.carrying").restore(layer, record)
     elif record and (record["parts"] or record["outputs"] or not lists_its_layers(config)):
         raise RuntimeError(
             f"{layer.name} has a precision plan, which needs Keras's tensorflow backend; save the "

@@ -7,9 +7,9 @@ import tensorflow as tf
 import tf_keras
 
 import probe
-from probe._explain.trace.kept import turn_with
 from probe._tf.private.call_log import Exchange
 from probe._tf.private.forks import ForkError, in_a_copy
+from probe._tf.replay.kept import turn_with
 from tests.processes import python
 from tests.training import data
 

@@ -1,7 +1,7 @@
 import tensorflow as tf
 
-from probe._explain import explain
 from probe._findings.kinds import KINDS
+from probe._tf.replay.explaining import explain
 
 
 def errors(findings):

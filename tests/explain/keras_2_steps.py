@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
-from probe._explain import explain
+from probe._tf.replay.explaining import explain
 
 
 def deeponet(batch_size):

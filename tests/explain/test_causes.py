@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from probe._explain import explain, explain_recorded
-from probe._explain.trace.capture import capture
 from probe._run import data_of
+from probe._tf.replay.capture import capture
+from probe._tf.replay.explaining import explain, explain_recorded
 from tests.analysis.recording import record
 from tests.cases import FAILURES, healthy
 from tests.cases.answers import Answer

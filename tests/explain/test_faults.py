@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from probe._explain import explain
+from probe._tf.replay.explaining import explain
 from tests.cases import FAILURES
 from tests.cases.case import Case, mlp, mse, regression, seeded
 from tests.explain import faults

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import probe
-from probe._explain import explain
+from probe._tf.replay.explaining import explain
 from tests.cases import ANSWERS, FAILURES
 from tests.cases.case import scaled, seeded
 from tests.explain.helpers import at_steps, errors

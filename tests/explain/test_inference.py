@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from probe._explain import explain
+from probe._tf.replay.explaining import explain
 from tests.cases.answers import Answer
 from tests.explain.helpers import kinds
 from tests.explain.models import X, Y, compiled, head

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import probe
-from probe._explain import explain
+from probe._tf.replay.explaining import explain
 from tests.cases import FAILURES, healthy
 from tests.cases.case import mlp, mse, regression, seeded
 from tests.explain.helpers import errors, kinds
@@ -272,7 +272,7 @@ def test_a_fault_of_probes_own_is_called_so_and_logged(monkeypatch, caplog):
     def refuse(*args):
         raise AttributeError("an internal name has moved")
 
-    monkeypatch.setattr("probe._explain.replay.kernels.run_op", refuse)
+    monkeypatch.setattr("probe._tf.replay.kernels.run_op", refuse)
     case = FAILURES["gradient_underflow"](fixed=True)
     with pytest.raises(AttributeError, match="has moved"):
         explain(case.train_step, *case.batches[0])

@@ -4,7 +4,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from probe._explain import explain
+from probe._tf.replay.explaining import explain
 from tests.cases.case import mlp, mse, regression, scaled, seeded
 from tests.explain.helpers import errors, kinds
 

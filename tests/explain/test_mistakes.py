@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from probe._explain import explain
+from probe._tf.replay.explaining import explain
 from tests.cases.case import Case, mse, seeded
 from tests.explain.helpers import at_first_step, kinds
 

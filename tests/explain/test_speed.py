@@ -6,12 +6,12 @@ import pytest
 import tensorflow as tf
 
 from probe._core.progress import Progress
-from probe._explain import explain_speed
-from probe._explain.replay.rebuild import rebuild
 from probe._explain.replay.replayer import Replayer
-from probe._explain.speed import timing
-from probe._explain.trace.capture import capture
 from probe._explain.trace.step import Step
+from probe._tf.replay import timing
+from probe._tf.replay.capture import capture
+from probe._tf.replay.rebuild import rebuild
+from probe._tf.replay.timing import explain_speed
 from tests.cases import QUESTIONS, healthy
 from tests.cases.case import seeded
 from tests.explain.helpers import kinds

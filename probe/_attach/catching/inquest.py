@@ -12,7 +12,6 @@ from probe._attach.catching.journal import Entry
 from probe._attach.catching.rewind import is_ruined, rewound
 from probe._attach.catching.steps import Step
 from probe._attach.session import Session
-from probe._explain import explain_recorded
 from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Cause, Harm
 from probe._recording.live_run import LiveRun, Suspect
@@ -23,6 +22,7 @@ from probe._tf.instrument import diverted
 from probe._tf.private import accesses
 from probe._tf.private.forks import ForkError
 from probe._tf.private.functions import PYTHON_CALLS
+from probe._tf.replay.explaining import explain_recorded
 
 _MOST_SUSPECTS = 8  # of a run: a replay takes seconds, and a fault that recurs tells nothing new
 _REVIEW_ENTRIES, _REVIEW_BYTES = 256, 256 << 20

@@ -13,13 +13,13 @@ import tensorflow as tf
 from probe._attach.catching.batches import Borrower, as_arguments
 from probe._attach.catching.journal import Entry, Journal
 from probe._attach.catching.store import Store
-from probe._explain import run_recorded
-from probe._explain.trace import recorded
-from probe._explain.trace.apart import capture_apart
-from probe._explain.trace.capture import Trace, parameter_names
 from probe._recording.recorder import Recorder
 from probe._tf.private import accesses, functions, keras_state
 from probe._tf.private.call_log import CallLog, call_again
+from probe._tf.replay import recorded
+from probe._tf.replay.apart import capture_apart
+from probe._tf.replay.capture import Trace, parameter_names
+from probe._tf.replay.explaining import run_recorded
 
 
 class FunctionStep:

@@ -11,10 +11,10 @@ import numpy as np
 
 from probe._analysis.thresholds import FLOAT32_NOISE, HARMFUL
 from probe._core.text import counted
-from probe._explain.replay.kernels import is_finite, to_numpy
 from probe._explain.replay.replayer import Replayer, Result
 from probe._explain.trace.step import Gradient, Step
 from probe._findings.parts import Harm, Symptom
+from probe._tf.replay.kernels import is_finite, to_numpy
 
 _SMALLEST_KERNEL = 8
 

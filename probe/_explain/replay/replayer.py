@@ -15,7 +15,12 @@ import numpy as np
 import tensorflow as tf
 
 from probe._core.progress import Progress
-from probe._explain.replay.kernels import (
+from probe._explain.trace.program import CALLS, CONDS, HALVES, LOOPS, Body, Node, Value
+from probe._explain.trace.step import Step, Variable
+from probe._tf.private.call_log import Exchange
+from probe._tf.private.functions import PYTHON_CALLS
+from probe._tf.replay.kept import Kept, answer, turn_with
+from probe._tf.replay.kernels import (
     VARIABLE_READERS,
     Kernels,
     Precision,
@@ -26,11 +31,6 @@ from probe._explain.replay.kernels import (
     widened,
     without_zeros,
 )
-from probe._explain.trace.kept import Kept, answer, turn_with
-from probe._explain.trace.program import CALLS, CONDS, HALVES, LOOPS, Body, Node, Value
-from probe._explain.trace.step import Step, Variable
-from probe._tf.private.call_log import Exchange
-from probe._tf.private.functions import PYTHON_CALLS
 
 # A loop that waits for convergence may never end in another precision.
 MAX_ITERATIONS = 100_000

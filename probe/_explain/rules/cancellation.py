@@ -12,7 +12,6 @@ import numpy as np
 from probe._analysis.thresholds import HARMFUL, MAGNIFIED
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
-from probe._explain.replay.kernels import cast, to_numpy
 from probe._explain.replay.measures import Measures, Quantity
 from probe._explain.replay.replayer import Event, Replayer
 from probe._explain.rules.remedies import UNTRIED, Fix, in_float32
@@ -20,6 +19,7 @@ from probe._explain.search.blame import find_culprits
 from probe._explain.trace.location import locate, op_name
 from probe._explain.trace.program import Node, Value, upstream
 from probe._findings.finding import Finding, Severity, diagnosis, sentences
+from probe._tf.replay.kernels import cast, to_numpy
 
 _DIFFERENCES = {"Sub", "Add", "AddV2", "AddN", "BiasAdd", "SquaredDifference"}
 _MAGNIFIERS = {"Sin", "Cos", "Tan", "Log", "Log1p", "Acos", "FloorMod", "Exp", "Pow", "Softmax"}

@@ -9,10 +9,10 @@ import tensorflow as tf
 from probe._analysis.thresholds import HARMFUL
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
-from probe._explain.replay.kernels import is_random
-from probe._explain.replay.rebuild import NotRebuildableError, rebuild
 from probe._explain.replay.replayer import Replayer, Result
 from probe._findings.finding import Finding
+from probe._tf.replay.kernels import is_random
+from probe._tf.replay.rebuild import NotRebuildableError, rebuild
 
 
 def soften_if_xla_hides(exam: Examination, findings: list[Finding]) -> list[Finding]:

@@ -6,13 +6,13 @@ import numpy as np
 import tensorflow as tf
 
 from probe._analysis.thresholds import FLOAT32_NOISE
-from probe._explain.replay.kernels import to_numpy
 from probe._explain.replay.replayer import Event
 from probe._explain.rules.springs import Story
 from probe._explain.search.taint import Taint
 from probe._explain.trace.location import forward_of, made_by, op_name
 from probe._explain.trace.program import REARRANGING, Value, downstream, source
 from probe._explain.trace.step import Step
+from probe._tf.replay.kernels import to_numpy
 
 # The argument that has a domain, and its ends. At an end the result or its gradient is infinite.
 _DOMAINS = {

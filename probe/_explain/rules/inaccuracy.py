@@ -9,7 +9,6 @@ from functools import cached_property
 from probe._analysis.thresholds import ABOVE_NOISE, HARMFUL, MOSTLY_LOST, NOTICEABLE
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
-from probe._explain.replay.kernels import Precision, writes_variables
 from probe._explain.replay.measures import Measures, Quantity
 from probe._explain.rules.accusation import accuse
 from probe._explain.rules.cancellation import explain_cancellation
@@ -20,6 +19,7 @@ from probe._explain.search.suspects import Damage, inspect
 from probe._explain.trace.program import Node, is_half, upstream
 from probe._explain.trace.step import Variable
 from probe._findings.finding import Finding, Severity
+from probe._tf.replay.kernels import Precision, writes_variables
 
 # Rounding alone does these, so the noise that rounding gives is no excuse for them.
 _MANTISSA_KINDS = ("integers-merged", "constant-lost")

@@ -8,7 +8,6 @@ import numpy as np
 
 from probe._core.text import listing
 from probe._explain.examination import Examination
-from probe._explain.replay.kernels import to_numpy
 from probe._explain.replay.replayer import Result
 from probe._explain.trace.location import locate, made_by
 from probe._explain.trace.program import (
@@ -25,6 +24,7 @@ from probe._explain.trace.program import (
 from probe._explain.trace.step import Step
 from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Cause, Harm, Symptom
+from probe._tf.replay.kernels import to_numpy
 
 _ELEMENTWISE = {"Sub", "AddV2", "Add", "Mul", "RealDiv", "SquaredDifference", "DivNoNan"}
 _NEW_AXIS = {"ExpandDims", "StridedSlice", "Reshape"}

@@ -12,7 +12,6 @@ from probe._analysis.thresholds import DIVERGED
 from probe._core.formats import TARGETS
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
-from probe._explain.replay.kernels import to_numpy
 from probe._explain.rules import domains
 from probe._explain.rules.accusation import DISCARDED, accuse, then_breaking
 from probe._explain.rules.compiled import soften_if_xla_hides
@@ -26,6 +25,7 @@ from probe._explain.trace.location import locate, op_name
 from probe._explain.trace.program import Node, Value, source
 from probe._findings.finding import Finding, diagnosis, sentences
 from probe._findings.parts import Cause, Harm, Symptom
+from probe._tf.replay.kernels import to_numpy
 
 _NOT_PRECISION = "Precision is not the cause: it is so in float32 too."
 _SECOND_FAULT = (

@@ -12,11 +12,11 @@ import tensorflow as tf
 from probe._core.warn import logger
 from probe._explain.examination import Examination
 from probe._explain.replay.replayer import NOT_CALLED_AGAIN, Missing, Result
-from probe._explain.trace.capture import Trace
 from probe._explain.trace.location import locate, user_line
 from probe._explain.trace.step import Step
 from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Cause
+from probe._tf.replay.capture import Trace
 
 _KERAS_PREAMBLE = "Exception encountered when calling"
 _LONGEST_CAUSE = 200

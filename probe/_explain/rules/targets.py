@@ -11,12 +11,12 @@ import tensorflow as tf
 from probe._analysis.thresholds import FLOAT32_NOISE
 from probe._explain.examination import Examination
 from probe._explain.replay import measures
-from probe._explain.replay.kernels import to_numpy
 from probe._explain.search.targets import Bounded
 from probe._explain.trace.location import locate
 from probe._explain.trace.program import upstream
 from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Harm, Symptom
+from probe._tf.replay.kernels import to_numpy
 
 
 def out_of_range(exam: Examination) -> Iterator[Finding]:

@@ -21,12 +21,12 @@ from probe._explain.search.nearness import shortfall
 from probe._explain.search.sizes import Sizes
 from probe._explain.search.suspects import Damage, inspect, is_constant
 from probe._explain.search.widening import ops_in_float32
-from probe._explain.trace.layer_paths import LayerPaths
 from probe._explain.trace.location import forward_of, locate
 from probe._explain.trace.program import Node, constant_of, is_seed, source
-from probe._explain.trace.recorded import with_kept
 from probe._explain.trace.step import Step
 from probe._findings.parts import Remedy
+from probe._tf.replay.layer_paths import LayerPaths
+from probe._tf.replay.recorded import with_kept
 
 Harmed = Mapping[Quantity, float]
 """Each quantity that is off, and by how much. It is empty where the harm is inf or NaN."""

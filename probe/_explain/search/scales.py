@@ -12,13 +12,13 @@ import tensorflow as tf
 
 from probe._analysis.thresholds import HARMFUL, SMALLEST_HAND_SCALE
 from probe._explain.replay import measures
-from probe._explain.replay.kernels import to_numpy
 from probe._explain.replay.replayer import Replayer, Result
 from probe._explain.trace.program import Value, upstream
 from probe._explain.trace.step import Factor, Objective, Variable
 from probe._scaler import rule
 from probe._tf.peaks import peaks_of
 from probe._tf.private.loss_scales import LossScale
+from probe._tf.replay.kernels import to_numpy
 
 _HALVINGS_A_TRY = 4
 _LOWEST_TRIED = 2.0**-24

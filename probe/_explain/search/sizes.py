@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from probe._analysis.thresholds import CLIMB_STEPS, LARGE, OUTLIER, RUNAWAY
-from probe._explain.replay.kernels import to_numpy
 from probe._explain.replay.replayer import Event
 from probe._explain.trace.location import forward_of, source_line
 from probe._explain.trace.program import Node, Value, source, upstream
 from probe._explain.trace.step import Step
+from probe._tf.replay.kernels import to_numpy
 
 _EXPONENTIALS = {"Exp", "Expm1", "Sinh", "Cosh"}
 _QUOTIENTS = {"RealDiv", "Div", "DivNoNan"}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.replay.kernels import to_numpy
 from probe._explain.trace.step import Step, Variable
+from probe._tf.replay.kernels import to_numpy
 
 _STAND_IN_STDDEV = 0.05
 

@@ -13,13 +13,13 @@ import tensorflow as tf
 from probe._analysis.thresholds import EPSILONS, FLUSHED_SHARE, HARMFUL
 from probe._core.formats import TARGETS, Format
 from probe._core.text import number
-from probe._explain.replay.kernels import Precision, is_repeatable, to_numpy
 from probe._explain.replay.measures import percent, relative_error
 from probe._explain.replay.replayer import Event, Replayer, Until
 from probe._explain.trace.location import forward_of
 from probe._explain.trace.program import Node, is_half, source
 from probe._explain.trace.step import Variable
 from probe._tf.private.functions import read_only_array
+from probe._tf.replay.kernels import Precision, is_repeatable, to_numpy
 
 # Earlier kinds make the better headline when several ops share the blame.
 KINDS = (

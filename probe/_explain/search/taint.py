@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.replay.kernels import is_finite, to_numpy
 from probe._explain.replay.replayer import Event
 from probe._explain.trace.program import Value
+from probe._tf.replay.kernels import is_finite, to_numpy
 
 
 class Taint(NamedTuple):

@@ -28,7 +28,10 @@ from probe._tf.private.tracing import frames_of
 _HERE = Path(__file__).absolute()
 _PROBE = f"{_HERE.parents[2]}{os.sep}"
 # What lies beyond these only called the step.
-_CALLERS = (str(_HERE.with_name("capture.py")), os.path.join(_PROBE, "_attach", "catching"))
+_CALLERS = (
+    os.path.join(_PROBE, "_tf", "replay", "capture.py"),
+    os.path.join(_PROBE, "_attach", "catching"),
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "optree", "wrapt", "numpy"}

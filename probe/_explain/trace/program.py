@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.trace.capture import Trace
 from probe._tf.private import functions, graphs, tracing
+from probe._tf.replay.capture import Trace
 
 HALVES = (tf.float16, tf.bfloat16)
 CONDS = {"If", "StatelessIf"}

@@ -9,7 +9,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._explain.trace.capture import Trace
 from probe._explain.trace.program import Node, Program, Value, downstream, source, upstream
 from probe._keras.keras_parts import variable_path
 from probe._tf.private import tracing
@@ -19,6 +18,7 @@ from probe._tf.private.variables import (
     optimizer_variables,
     variable_dtype,
 )
+from probe._tf.replay.capture import Trace
 
 
 @dataclass(eq=False)

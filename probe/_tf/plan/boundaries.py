@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Sequence
 
-from probe._explain.plan.calls import Call
-from probe._explain.plan.layout import Layout, Setting
-from probe._explain.plan.tree import OUTSIDE, Tree
+from probe._tf.plan.calls import Call
+from probe._tf.plan.layout import Layout, Setting
+from probe._tf.plan.tree import OUTSIDE, Tree
 from probe._tf.private import layer_kinds
 
 

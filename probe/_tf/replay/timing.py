@@ -11,15 +11,15 @@ import tensorflow as tf
 from probe._analysis.thresholds import WORTHWHILE_SPEEDUP
 from probe._core.progress import Progress
 from probe._core.timing import interleave, timed
-from probe._explain.replay.rebuild import NotRebuildableError, rebuild
 from probe._explain.replay.replayer import Replayer
 from probe._explain.rules.obstacles import check_traced, untraceable
-from probe._explain.speed.tensor_cores import device_obstacles, graph_obstacles
-from probe._explain.trace.capture import capture
 from probe._explain.trace.location import locate
 from probe._explain.trace.step import Step
 from probe._findings.finding import Finding, Findings, diagnosis
 from probe._findings.parts import Cause
+from probe._tf.replay.capture import capture
+from probe._tf.replay.rebuild import NotRebuildableError, rebuild
+from probe._tf.replay.tensor_cores import device_obstacles, graph_obstacles
 
 _WARM_UPS, _MIN_ROUNDS, _SECONDS = 2, 3, 1.0
 

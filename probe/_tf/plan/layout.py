@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from probe._explain.plan.casts import Casts
-from probe._explain.plan.tree import Tree
+from probe._tf.plan.casts import Casts
+from probe._tf.plan.tree import Tree
 from probe._tf.private import layer_kinds, policies
 from probe._tf.private.policies import HALF_NAMES, Undo
 

@@ -12,21 +12,21 @@ import tensorflow as tf
 
 from probe._core.patching import unconverted
 from probe._core.progress import Progress
-from probe._explain.plan.calls import Calls
-from probe._explain.plan.layout import Layout, install
-from probe._explain.plan.task import Task
-from probe._explain.plan.tree import Tree
 from probe._explain.replay import measures
 from probe._explain.replay.measures import Measures
-from probe._explain.replay.rebuild import NotRebuildableError, rebuild
 from probe._explain.replay.replayer import Missing, Replayer, Result
 from probe._explain.rules.mistakes import mistakes_in
-from probe._explain.trace.capture import capture
 from probe._explain.trace.program import Node, Value
 from probe._explain.trace.step import Step, Variable
 from probe._findings.finding import Finding
+from probe._tf.plan.calls import Calls
+from probe._tf.plan.layout import Layout, install
+from probe._tf.plan.task import Task
+from probe._tf.plan.tree import Tree
 from probe._tf.private.draws import repeatable_draws
 from probe._tf.private.functions import python_body
+from probe._tf.replay.capture import capture
+from probe._tf.replay.rebuild import NotRebuildableError, rebuild
 
 
 class RunError(Exception):

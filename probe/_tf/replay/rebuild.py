@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.replay.kernels import cast, widened
 from probe._explain.replay.replayer import SIDE_EFFECTS, TABLE_READERS, Replayer
 from probe._explain.trace.program import HALVES, Node, Value, downstream
 from probe._explain.trace.step import Step
 from probe._tf.private import functions
+from probe._tf.replay.kernels import cast, widened
 
 _HALF_ENUMS = [dtype.as_datatype_enum for dtype in HALVES]
 _FLOAT32_ENUM = tf.float32.as_datatype_enum

@@ -12,18 +12,18 @@ import numpy as np
 
 from probe._core.progress import Progress
 from probe._explain.examination import Examination
-from probe._explain.plan.planner import plan
 from probe._explain.precedence import apply_rules
-from probe._explain.replay.kernels import true_float32
 from probe._explain.replay.replayer import Replayer, Result, Until
 from probe._explain.rules.obstacles import check_traced, replay_failure
-from probe._explain.trace.capture import Trace, capture
-from probe._explain.trace.kept import Kept
 from probe._explain.trace.step import Step
 from probe._findings.finding import Findings
 from probe._keras import keras_parts
 from probe._storage.run_data import RunData
+from probe._tf.plan.planner import plan
 from probe._tf.private.functions import python_tokens
+from probe._tf.replay.capture import Trace, capture
+from probe._tf.replay.kept import Kept
+from probe._tf.replay.kernels import true_float32
 
 
 def explain(

@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from probe._explain.plan.agreement import Errors
-from probe._explain.plan.layout import Layout, Setting
-from probe._explain.plan.tree import OUTSIDE, Description
 from probe._findings.finding import Findings, from_fields, to_fields
+from probe._tf.plan.agreement import Errors
+from probe._tf.plan.layout import Layout, Setting
+from probe._tf.plan.tree import OUTSIDE, Description
 
 POLICIES = ("mixed_float16", "mixed_bfloat16")
 SAVES_CASTS = "it has no matrix work, and this saves casts"

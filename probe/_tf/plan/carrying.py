@@ -15,11 +15,11 @@ from typing import Any
 import tensorflow as tf
 
 from probe._core.patching import Patches, argument
-from probe._explain.plan.layout import Setting, give, setting_of
-from probe._explain.plan.tree import Tree
 from probe._keras import planned
 from probe._keras.keras_parts import PACKAGES, layers_of
 from probe._keras.planned import Config, own_class
+from probe._tf.plan.layout import Setting, give, setting_of
+from probe._tf.plan.tree import Tree
 from probe._tf.private import compiling, layer_kinds, policies
 
 _patches = Patches()

@@ -16,10 +16,10 @@ from probe._analysis.thresholds import (
     PLAN_LOSS_ERROR,
 )
 from probe._core.formats import Format
-from probe._explain.plan.trial import Trial
 from probe._explain.replay import measures
 from probe._explain.replay.measures import LOSS, Measures, Quantity, percent
 from probe._explain.trace.step import Variable
+from probe._tf.plan.trial import Trial
 
 _ALL_GRADIENTS = Quantity("gradient")
 _NOISE_DRAWS = 2

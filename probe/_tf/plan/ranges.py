@@ -13,13 +13,13 @@ import tensorflow as tf
 from probe._analysis.thresholds import MASK_SIZE, PLAN_HEADROOM
 from probe._core.formats import Format
 from probe._core.text import number
-from probe._explain.plan.boundaries import Boundaries
-from probe._explain.plan.tree import OUTSIDE
-from probe._explain.plan.trial import Trial
 from probe._explain.replay.replayer import Event
 from probe._explain.search.sizes import peak_of
 from probe._explain.trace.location import forward_of, op_name
 from probe._explain.trace.program import HALVES, Node, Value, downstream, source
+from probe._tf.plan.boundaries import Boundaries
+from probe._tf.plan.tree import OUTSIDE
+from probe._tf.plan.trial import Trial
 from probe._tf.private import layer_kinds
 from probe._tf.private.compiling import KERAS_SCALE
 

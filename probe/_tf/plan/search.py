@@ -6,9 +6,9 @@ import bisect
 import collections
 from collections.abc import Callable, Collection, Sequence
 
-from probe._explain.plan.boundaries import Boundaries
-from probe._explain.plan.calls import Call
-from probe._explain.plan.tree import OUTSIDE
+from probe._tf.plan.boundaries import Boundaries
+from probe._tf.plan.calls import Call
+from probe._tf.plan.tree import OUTSIDE
 
 Fault = Callable[[frozenset[int]], str]
 """What goes wrong with these groups in float32 and the others in 16 bits; empty if nothing."""

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.trace.generators import private_generators
-from probe._explain.trace.kept import Kept
 from probe._keras import keras_parts
 from probe._tf.private import functions, keras_state, tracing
 from probe._tf.private.names import REPLAY
+from probe._tf.replay.generators import private_generators
+from probe._tf.replay.kept import Kept
 
 
 @dataclass

@@ -7,13 +7,13 @@ from typing import Any
 
 from probe._core.paths import local_path
 from probe._core.text import counted, printable
-from probe._explain.plan import carrying
-from probe._explain.plan.contents import Contents, from_json, to_json
-from probe._explain.plan.layout import in_float32, install
-from probe._explain.plan.text import describe
-from probe._explain.plan.tree import Description, Tree
 from probe._findings.finding import Findings
 from probe._keras import keras_parts
+from probe._tf.plan import carrying
+from probe._tf.plan.contents import Contents, from_json, to_json
+from probe._tf.plan.layout import in_float32, install
+from probe._tf.plan.text import describe
+from probe._tf.plan.tree import Description, Tree
 from probe._tf.private import compiling
 from probe._tf.private.names import PLANS
 

@@ -6,9 +6,9 @@ import collections
 import contextlib
 import math
 
-from probe._explain.plan.trial import Trial
 from probe._explain.replay.replayer import Event
 from probe._explain.trace.program import Node
+from probe._tf.plan.trial import Trial
 
 _MATMULS = {"MatMul": "transpose_a"} | {f"BatchMatMul{v}": "adj_x" for v in ("", "V2", "V3")}
 

@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from probe._core.patching import Patches
-from probe._explain.plan.casts import is_float_tensor
-from probe._explain.plan.tree import OUTSIDE, Tree
+from probe._tf.plan.casts import is_float_tensor
+from probe._tf.plan.tree import OUTSIDE, Tree
 from probe._tf.private.layer_kinds import package_of
 
 

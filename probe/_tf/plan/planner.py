@@ -14,26 +14,26 @@ import tensorflow as tf
 from probe._core.formats import TARGETS
 from probe._core.progress import Progress
 from probe._explain.examination import Examination
-from probe._explain.plan.agreement import Errors, Reference
-from probe._explain.plan.boundaries import Boundaries
-from probe._explain.plan.contents import POLICIES, SAVES_CASTS, Contents
-from probe._explain.plan.layout import Layout, install, under_policy
-from probe._explain.plan.ranges import Ranges
-from probe._explain.plan.result import Plan
-from probe._explain.plan.search import Fault, between_wide, find_culprits
-from probe._explain.plan.task import Task, make_task
-from probe._explain.plan.tree import OUTSIDE, Tree
-from probe._explain.plan.trial import RunError, Trial
-from probe._explain.plan.work import matrix_work
 from probe._explain.precedence import apply_rules
-from probe._explain.replay.kernels import true_float32
 from probe._explain.replay.replayer import Replayer
 from probe._explain.rules.obstacles import summary
-from probe._explain.trace.capture import capture
 from probe._explain.trace.step import Step
 from probe._findings.finding import Findings
 from probe._keras import keras_parts
+from probe._tf.plan.agreement import Errors, Reference
+from probe._tf.plan.boundaries import Boundaries
+from probe._tf.plan.contents import POLICIES, SAVES_CASTS, Contents
+from probe._tf.plan.layout import Layout, install, under_policy
+from probe._tf.plan.ranges import Ranges
+from probe._tf.plan.result import Plan
+from probe._tf.plan.search import Fault, between_wide, find_culprits
+from probe._tf.plan.task import Task, make_task
+from probe._tf.plan.tree import OUTSIDE, Tree
+from probe._tf.plan.trial import RunError, Trial
+from probe._tf.plan.work import matrix_work
 from probe._tf.private.names import PLANS
+from probe._tf.replay.capture import capture
+from probe._tf.replay.kernels import true_float32
 
 
 def plan(

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.plan.casts import is_float_tensor
-from probe._explain.trace.capture import as_fit_would
 from probe._keras.keras_parts import PACKAGES
+from probe._tf.plan.casts import is_float_tensor
 from probe._tf.private import layer_kinds
+from probe._tf.replay.capture import as_fit_would
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from typing import Any
 import tensorflow as tf
 
 from probe._core.weak import live_instances
-from probe._explain.trace.capture import Trace, capture
-from probe._explain.trace.kept import Kept
 from probe._tf.private import functions, tracing
 from probe._tf.private.forks import ForkError, in_a_copy
 from probe._tf.private.transcript import Transcript
 from probe._tf.private.witness import GraphNotes
+from probe._tf.replay.capture import Trace, capture
+from probe._tf.replay.kept import Kept
 
 
 def capture_apart(step: Any, batch: Sequence[Any], *, training: bool) -> Trace:

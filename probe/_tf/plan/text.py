@@ -9,10 +9,10 @@ import textwrap
 
 from probe._core.tables import share
 from probe._core.text import counted, printable, table
-from probe._explain.plan.agreement import Errors
-from probe._explain.plan.contents import SAVES_CASTS, Contents
-from probe._explain.plan.tree import OUTSIDE
 from probe._explain.replay.measures import percent
+from probe._tf.plan.agreement import Errors
+from probe._tf.plan.contents import SAVES_CASTS, Contents
+from probe._tf.plan.tree import OUTSIDE
 from probe._tf.private.compiling import KERAS_SCALE
 
 _WIDTH, _MINOR_ROWS, _LITTLE_WORK = 100, 2, 0.5

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.trace.capture import Trace, leaf_names
-from probe._explain.trace.kept import Kept
 from probe._keras import keras_parts
 from probe._tf.private.call_log import CallLog, batch_leaves
 from probe._tf.private.functions import python_tokens
 from probe._tf.private.tracing import Notes, Origin
 from probe._tf.private.transcript import Transcript, traced_span
 from probe._tf.private.variables import handles_of, variable_dtype
+from probe._tf.replay.capture import Trace, leaf_names
+from probe._tf.replay.kept import Kept
 
 
 def trace_of_call(log: CallLog, batch: Mapping[str, Any]) -> Trace | None:

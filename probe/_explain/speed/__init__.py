@@ -1,1 +1,0 @@
-"""Why mixed precision is slower."""
