@@ -61,7 +61,32 @@ _JAX = _KERAS_ON_JAX._replace(
     growth_option="its growth interval",
     better_scaler="",
 )
+_KERAS_ON_TORCH = _KERAS_ON_JAX._replace(
+    find_nan="Run that step under torch.autograd.detect_anomaly() to find the op.",
+    no_gradient="look for a detach(), a no_grad() or a layer that the loss does not use.",
+)
+_TORCH = _KERAS_ON_TORCH._replace(
+    plan="Run the module that overflows in float32, outside autocast, or autocast to bfloat16.",
+    widen_layer="run it in float32, under torch.autocast(..., enabled=False)",
+    wide_weights="use torch.autocast in place of half()",
+    use_bfloat16="autocast to torch.bfloat16",
+    clip="call clip_grad_norm_(parameters, {:g}) before the optimizer's step, if nothing clips yet",
+    add_scaling=(
+        "use a torch.amp.GradScaler: scaler.scale(loss).backward(), scaler.step(optimizer), then "
+        "scaler.update()."
+    ),
+    apply_scale="call backward on scaler.scale(loss), and leave unscaling to the scaler.",
+    scaler="torch.amp.GradScaler",
+    growth_option="growth_interval",
+    better_scaler="",
+)
+_DIALECTS = {
+    "jax": _JAX,
+    "keras-jax": _KERAS_ON_JAX,
+    "torch": _TORCH,
+    "keras-torch": _KERAS_ON_TORCH,
+}
 
 
 def dialect(run: RunData) -> Dialect:
-    return {"jax": _JAX, "keras-jax": _KERAS_ON_JAX}.get(run.framework, Dialect())
+    return _DIALECTS.get(run.framework, Dialect())

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-TENSORFLOW, JAX = "tensorflow", "jax"
+TENSORFLOW, JAX, TORCH = "tensorflow", "jax", "torch"
 _BY_PACKAGE = {
     **dict.fromkeys(("tensorflow", "tf_keras"), TENSORFLOW),
     **dict.fromkeys(("jax", "jaxlib", "flax", "equinox", "optax"), JAX),
-    "torch": "torch",
+    "torch": TORCH,
 }
 
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 
 logger = logging.getLogger("probe")
-_NOT_THE_USERS = {"probe", "tensorflow", "keras", "tf_keras", "jax", "contextlib"}
+_NOT_THE_USERS = {"probe", "tensorflow", "keras", "tf_keras", "jax", "torch", "contextlib"}
 
 
 class Unsupported(RuntimeError):

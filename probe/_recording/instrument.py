@@ -32,6 +32,8 @@ class Instrument:
     framework: ClassVar[str | None] = None
     end_of_data: ClassVar[tuple[type[BaseException], ...]] = (StopIteration,)
     """What a Keras train function raises at the end of an epoch."""
+    has_tapped_modules = False
+    """Whether it has tapped layers of its own framework's, which are not Keras's."""
     model, optimizer = WeakAttribute(), WeakAttribute()
 
     def __init__(
@@ -83,6 +85,16 @@ class Instrument:
 
     def is_tracing(self) -> bool:
         return False
+
+    def is_compiling(self) -> bool:
+        """Whether a compiler is reading the caller's Python, which must then be very plain."""
+        return False
+
+    def state_of(self, model: Any) -> dict[str, Any]:
+        """By path, what a forward pass may change: its floating-point statistics."""
+        weights = getattr(model, "weights", None) or getattr(model, "variables", ())
+        state = [v for v in weights if not v.trainable and "float" in str(v.dtype)]
+        return dict(zip(VariableNames().of(state), state, strict=True))
 
     def watched_train_step(self, model: Any, around: Callable[[], Any]) -> Method:
         """Keras's `train_step`, within the context that `around` gives."""
