@@ -1,6 +1,6 @@
 # The custom op. It loads only in the minor version it was built against, which its name records.
 set(wanted ON)
-if(DEFINED ENV{PROBE_TF_OP})
+if(NOT "$ENV{PROBE_TF_OP}" STREQUAL "")
   set(wanted "$ENV{PROBE_TF_OP}")
 endif()
 option(PROBE_TF_OP "Build the TensorFlow op" ${wanted})

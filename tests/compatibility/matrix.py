@@ -41,7 +41,16 @@ def try_one(interpreter, requirement, package):
 def main(chosen):
     failed = False
     with tempfile.TemporaryDirectory() as dist:
-        run(sys.executable, "-m", "build", "--outdir", dist, HERE.parents[1])
+        run(
+            "env",
+            "PROBE_TF_OP=ON",
+            sys.executable,
+            "-m",
+            "build",
+            "--outdir",
+            dist,
+            HERE.parents[1],
+        )
         (wheel,), (sdist,) = Path(dist).glob("*.whl"), Path(dist).glob("*.tar.gz")
         trials = [] if chosen else [(sys.executable, each, wheel) for each in WITH_THE_WHEEL]
         trials += [(*each.split("=", 1), sdist) for each in chosen or FROM_SOURCE]
