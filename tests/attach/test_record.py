@@ -1,5 +1,6 @@
 import gc
 import threading
+import warnings
 from functools import partialmethod
 
 import keras
@@ -13,6 +14,7 @@ from probe._recording.native_ring import NativeRing
 from probe._recording.pipeline import Pipeline
 from probe._tf import writer
 from tests import reference
+from tests.processes import python
 from tests.training import MODES, compiled, data, small_model, tape_step, weight_bytes
 
 pytestmark = pytest.mark.filterwarnings("error:probe")
@@ -232,13 +234,19 @@ def test_a_fault_of_our_own_warns_once_and_training_goes_on(monkeypatch):
 
 
 def test_closing_or_forgetting_a_probe_leaves_nothing_behind():
+    """In a new process, where no other test's Probe or thread can come or go meanwhile."""
+    python("-c", "from tests.attach.test_record import close_and_forget; close_and_forget()")
+
+
+def close_and_forget():
+    warnings.filterwarnings("error", "probe")
     methods = [
         (keras.layers.Layer, "__call__"),
         (keras.optimizers.LossScaleOptimizer, "scale_loss"),
     ]
-    gc.collect()  # an earlier test's Probe may still stand in front of them
     before, threads = [getattr(*method) for method in methods], set(threading.enumerate())
     closed, forgotten = probe.Probe(activations=True), probe.Probe(activations=True)
+    assert [getattr(*method) for method in methods] != before
     step = tf.function(lambda: closed.record([tf.ones(1)]))
     step()
     closed.close()

@@ -172,6 +172,12 @@ def cancellation(keras):
     return around(keras, lambda x: (x + 3000) - 3000)
 
 
+def cancellation_far_from_its_targets(keras):
+    """So that ordinary rounding barely moves the loss, on any CPU."""
+    model, (x, y) = cancellation(keras)
+    return model, (x, 8 * y)
+
+
 def float32_only(keras):
     return around(keras, lambda x: x + tf.ones(16))
 

@@ -81,15 +81,26 @@ def test_only_the_layers_at_fault_stay_in_float32(builder, layers, reason):
     assert loss_on(model, batch) == pytest.approx(exact, rel=0.01)
 
 
-def test_bfloat16_lacks_the_precision_too():
-    model, batch = build(models.cancellation)
-    exact, plan = loss_on(model, batch), plan_of(models.cancellation, "mixed_bfloat16")
+@pytest.mark.parametrize("builder", [models.cancellation, models.cancellation_far_from_its_targets])
+def test_bfloat16_lacks_the_precision_too(builder):
+    model, batch = build(builder)
+    exact, plan = loss_on(model, batch), plan_of(builder, "mixed_bfloat16")
     assert (plan.safe, plan.verified) == (False, True)
     assert "with it in bfloat16" in str(plan)
     plan.apply(model)
-    # Without oneDNN, a CPU's bfloat16 product is rough enough to put the head past the limit too.
-    assert in_float32(model) - {"head"} == {"middle"}
     assert loss_on(model, batch) == pytest.approx(exact, rel=0.01)
+    if builder is models.cancellation and not is_near_with_middle_alone(exact):
+        assert in_float32(model) == {"middle", "head"}
+    else:
+        assert in_float32(model) == {"middle"}
+
+
+def is_near_with_middle_alone(exact):
+    """Without oneDNN, a CPU's bfloat16 product is biased by about the whole limit."""
+    model, (x, y) = build(models.cancellation, "mixed_bfloat16")
+    h = tf.cast(model.first(x), tf.float32)
+    out = model.head(h + ((h + 3000) - 3000))
+    return np.mean(np.square(tf.cast(out, tf.float32) - y)) == pytest.approx(exact, rel=0.01)
 
 
 def test_a_model_that_any_rounding_upsets_is_not_excused():
