@@ -169,6 +169,6 @@ def test_another_backend_or_an_older_keras_is_refused(monkeypatch):
     monkeypatch.setattr(keras, "__version__", "3.6.0")
     with pytest.raises(RuntimeError, match=r"needs Keras 3\.7 or later, not 3\.6\.0"):
         probe.LossScaleOptimizer(inner)
-    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
-    with pytest.raises(RuntimeError, match="tensorflow or jax backend, not torch"):
+    monkeypatch.setattr(keras.backend, "backend", lambda: "openvino")
+    with pytest.raises(RuntimeError, match="backend, not openvino"):
         probe.LossScaleOptimizer(inner)
