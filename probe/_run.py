@@ -15,6 +15,7 @@ import numpy as np
 from probe._analysis.advice import ScaleAdvice, advise_scale
 from probe._analysis.compare import Comparison, compare_runs
 from probe._analysis.findings import find
+from probe._analysis.job import Folder, Training
 from probe._core.paths import local_path
 from probe._core.stats import History
 from probe._failure import Failure
@@ -54,7 +55,7 @@ class Run:
     """How many steps could not be kept."""
     target: str
     label: str
-    """Tells apart the runs of a script that has several optimizers."""
+    """The model's name, or the optimizer's if the user gave it one."""
     replicas: list[int]
 
     def __init__(self, streams: Sequence[Stream], saved_step: bytes | Path | None = None) -> None:
@@ -87,7 +88,7 @@ class Run:
         """What one of `replicas` recorded."""
         if replica not in self.replicas:
             raise ValueError(f"this run has no replica {replica!r}; it has {self.replicas}")
-        return Run([self._data.streams[self.replicas.index(replica)]])
+        return Run(self._data.streams_of(replica))
 
     def findings(self) -> Findings:
         """What went wrong, where, and what to change; worst first."""
@@ -143,18 +144,21 @@ def _pictures() -> ModuleType:
 
 
 def load(logdir: str | os.PathLike[str]) -> Run:
-    """Open the newest run in a log folder. It may still be being written."""
-    return _open(find_runs(logdir)[-1])
+    """Open the newest run in a log folder. It may still be being written.
+
+    If it was resumed from a checkpoint, the steps from before are part of it.
+    """
+    return _open(Folder(find_runs(logdir)).training(-1))
 
 
 def runs(logdir: str | os.PathLike[str]) -> list[Run]:
-    """Open every run in a log folder, oldest first."""
-    return [_open(run) for run in find_runs(logdir)]
+    """Open every run in a log folder, oldest first. Each start of a resumed job is one."""
+    return [_open(Training(read_streams(run), [run])) for run in find_runs(logdir)]
 
 
-def _open(run: Path) -> Run:
-    saved_step = run.absolute() / FILE_NAME
-    return Run(read_streams(run), saved_step if saved_step.is_file() else None)
+def _open(training: Training) -> Run:
+    saved_steps = (run.absolute() / FILE_NAME for run in training.folders)
+    return Run(training.streams, next((path for path in saved_steps if path.is_file()), None))
 
 
 def compare(

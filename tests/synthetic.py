@@ -52,6 +52,7 @@ def write_stream(
     replica=0,
     replicas=1,
     findings=(),
+    **more_about,
 ):
     """`tensors` maps a name to None (no gradient), to a function from a step's index to an array
     (or None), or to (records, choice), where step i has records[choice[i]].
@@ -59,7 +60,7 @@ def write_stream(
     steps = np.arange(steps) if isinstance(steps, int) else np.asarray(steps)
     series = [(name, None if source is None else "float32") for name, source in tensors.items()]
     about = {"target": target, "label": label, "compute_dtype": compute, "replica": replica}
-    writer = StreamWriter(folder, about | {"replicas": replicas}, series, WarnOnce())
+    writer = StreamWriter(folder, about | {"replicas": replicas} | more_about, series, WarnOnce())
     writer.declare(range(len(series)))
     writer.add_findings(map(to_fields, findings))
     table = np.zeros(len(steps), chunks.STEP)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from probe._core.roles import Role, role_of
 from probe._core.text import counted, listing
 from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Cause
@@ -22,6 +23,24 @@ def shortcomings(run: RunData) -> list[Finding]:
     if run.is_unfinished:
         found.append(diagnosis("note", "unfinished-run", Cause(), _unfinished(run), ""))
     return found
+
+
+def coverage(run: RunData) -> str:
+    """What an all-clear rests on, and what it cannot speak for."""
+    roles = set(map(role_of, run.names))
+    parts = {
+        "the loss": run.has_loss.any(),
+        "gradients": Role.GRADIENT in roles,
+        "the optimizer's settings": bool(run.optimizer),
+        "activations": Role.ACTIVATION in roles,
+        "weights": Role.WEIGHT in roles,
+        "ops inside layers": run.ops_are_measured,
+    }
+    checked, missed = ([part for part in parts if parts[part] == was] for was in (True, False))
+    span = int(run.steps[-1] - run.steps[0]) + 1 if len(run.steps) else 0
+    steps = f"{len(run.steps):,} of " * (len(run.steps) < span) + counted(span, "step")
+    said = f"Checked over {steps}, for {run.target}: {', '.join(checked) or 'nothing'}."
+    return said + f" Not recorded: {', '.join(missed)}." * bool(missed)
 
 
 _EMPTY = (

@@ -35,11 +35,18 @@ class Dialect(NamedTuple):
     scaler: str = "probe.LossScaleOptimizer"
     growth_option: str = "dynamic_growth_steps"
     better_scaler: str = MEASURE_THE_SCALE
+    epsilon: str = "epsilon={:g}"
+    beta_2: str = "beta_2={:g}"
+    check_replicas: str = (
+        "use probe.LossScaleOptimizer, which checks every replica, or all-reduce the gradients "
+        "before the optimizer checks them. Keras 3's scaler may check only replica 0."
+    )
 
 
 _KERAS_ON_JAX = Dialect(
     find_nan="Run that step under jax.debug_nans and jax.debug_infs to find the op.",
     find_zero="",
+    check_replicas="all-reduce the gradients before the loss scaler checks them.",
     plan="Compute the layer that overflows in float32, or the whole model in bfloat16.",
     check_inside="Try a short run in that format.",
     no_gradient="compute the loss from the variables that you differentiate it by.",
@@ -78,6 +85,8 @@ _TORCH = _KERAS_ON_TORCH._replace(
     apply_scale="call backward on scaler.scale(loss), and leave unscaling to the scaler.",
     scaler="torch.amp.GradScaler",
     growth_option="growth_interval",
+    epsilon="eps={:g}",
+    beta_2="betas=(0.9, {:g})",
     better_scaler="",
 )
 _DIALECTS = {

@@ -100,8 +100,11 @@ def _sinking(run: RunData) -> Failure | None:
         return None
     top = np.flatnonzero(~bad[: sunk[0]] & (scale[: sunk[0]] == worked[sunk[0]]))[-1]
     onset = int(top + np.argmax(bad[top:]))
+    is_bad = bad_losses(run)
+    if is_bad[sunk[0]]:  # skips from before the loss went bad did not cause that
+        onset += int(np.argmax(is_bad[onset:]))
     # Where the batches are at fault, the first of them shows it as well as any.
-    return Failure("sinking", onset, onset if bad_losses(run)[onset] else int(sunk[0]))
+    return Failure("sinking", onset, onset if is_bad[onset] else int(sunk[0]))
 
 
 def sound_steps(run: RunData, failure: Failure | None) -> np.ndarray:

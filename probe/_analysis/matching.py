@@ -17,7 +17,7 @@ def match(
     pairs: dict[str, str] = {}
     for role in dict.fromkeys(map(role_of, a)):
         left, right = ([name for name in side if role_of(name) is role] for side in (a, b))
-        pairs |= _by_name(left, right)
+        pairs |= by_name(left, right)
         taken = set(pairs.values())
         left, right = [n for n in left if n not in pairs], [n for n in right if n not in taken]
         # Unnamed lists, or layers that were renamed: the same sizes in the same order.
@@ -28,7 +28,7 @@ def match(
     return {name: pairs[name] for name in a if name in pairs}
 
 
-def _by_name(left: list[str], right: list[str]) -> dict[str, str]:
+def by_name(left: list[str], right: list[str]) -> dict[str, str]:
     """Keras numbers layers through a process, so dense_1 may be another run's dense or dense_7."""
     if set(left) == set(right):
         return {name: name for name in left}
@@ -50,6 +50,10 @@ def _by_name(left: list[str], right: list[str]) -> dict[str, str]:
 def _groups(tensors: list[str], depth: int) -> dict[tuple[str, ...], list[str]]:
     groups: dict[tuple[str, ...], list[str]] = {}
     for name in tensors:
-        key = tuple(_NUMBERING.sub("", part) for part in path_of(name).split("/")[-depth:])
+        key = tuple(unnumbered(path_of(name)).split("/")[-depth:])
         groups.setdefault(key, []).append(name)
     return groups
+
+
+def unnumbered(path: str) -> str:
+    return "/".join(_NUMBERING.sub("", part) for part in path.split("/"))

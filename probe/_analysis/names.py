@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from probe._core.roles import Role, path_of, role_of
 from probe._findings.parts import Cause
 
+_BIAS = re.compile(r"[/.](bias|beta|in_proj_bias)[^/.]*$")
+
+
+def separator(path: str) -> str:
+    """Keras and JAX join the parts of a path with slashes, and PyTorch with dots."""
+    return "/" if "/" in path else "."
+
 
 def is_bias(name: str) -> bool:
     """A bias's true gradient may be zero, as before batch normalisation or in attention's keys."""
-    return role_of(name) is Role.GRADIENT and name.rpartition("/")[2].startswith(("bias", "beta"))
+    return role_of(name) is Role.GRADIENT and _BIAS.search(name) is not None
 
 
 def place(name: str) -> Cause:
@@ -33,8 +41,9 @@ def layers(names: Sequence[str]) -> dict[str, str]:
     def layer(name: str) -> str:
         if role_of(name).is_tapped:
             return path_of(name)
-        parts = path_of(name).split("/")[:-1] or [path_of(name)]
-        ends = ("/".join(parts[start:]) for start in range(len(parts)))
-        return next((end for end in ends if end in taps), "/".join(parts))
+        mark = separator(path := path_of(name))
+        parts = path.split(mark)[:-1] or [path]
+        ends = (mark.join(parts[start:]) for start in range(len(parts)))
+        return next((end for end in ends if end in taps), mark.join(parts))
 
     return {name: layer(name) for name in names}

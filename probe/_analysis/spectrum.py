@@ -51,7 +51,7 @@ class Spectra:
 
     def _overflows(self, activation: Track) -> np.ndarray:
         infs = activation.infs > 0
-        if self.sound.any() and not infs[self.sound].any():
+        if not infs.any() or (self.sound.any() and not infs[self.sound].any()):
             return infs
         # These are not seen to spoil gradients, so explain no skip.
         # A mask's are there from the start.

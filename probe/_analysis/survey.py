@@ -9,6 +9,7 @@ import numpy as np
 
 from probe._analysis.dialects import dialect
 from probe._analysis.failure import find_failure, sound_steps
+from probe._analysis.leaps import Moments, find_leaps
 from probe._analysis.norms import GradientNorm
 from probe._analysis.pace import Paces
 from probe._analysis.reading import usable_scale
@@ -84,6 +85,8 @@ class Survey:
         self.sound = sound_steps(run, self.failure)
         self.tensors: list[Tensor] = []
         self.gradient_norm, self.paces = GradientNorm(run), Paces(self.sound)
+        self.leaps = find_leaps(run, self.failure.telling + 1 if self.failure else None)
+        self.moments = Moments(run, self.scale, self.sound, self.leaps)
         self.pools = {role: Pool(len(run.steps)) for role in _STARVED_QUANTA}
 
     @functools.cached_property
@@ -107,6 +110,7 @@ class Survey:
     def add(self, name: str, history: Track) -> None:
         self.gradient_norm.add(name, history)
         self.paces.add(name, history)
+        self.moments.add(name, history)
         present = history.present & (history.size > 0)
         is_zero = present & (history.zeros == history.size)
         sound = np.flatnonzero(self.sound & present)

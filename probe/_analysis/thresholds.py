@@ -49,6 +49,27 @@ OUTLIER = 100.0
 DIVERGED = 1e12
 """No sound weight or activation comes near this."""
 
+# The optimizer
+
+LEAP, LEAP_ONSET, LEAP_STEPS = 3.0, 1.5, 8
+"""A loss that passes its recent highest by the second, and within these steps by the first."""
+WILD_LEAP = 30.0
+"""A model comes back from this with little of what it began with."""
+WRECKING_UPDATE, HARMLESS_UPDATE = 0.5, 0.01
+"""A first update, over the size of the weights. The first rewrites them; the second cannot."""
+LEARNT = 1 / 4
+"""A model whose loss is this share of the opening one has got over its start."""
+HOPELESS_STEPS = 48
+"""A loss that leapt at the start, and is no better after this long, is being harmed."""
+SWAMPED = 1 / 3
+"""Gradients this share of epsilon move the weights by a quarter of the learning rate, at most."""
+DELIBERATE_EPSILON = 1e-5
+"""No library's default is this large, so it was chosen to damp the updates."""
+SHORT_MEMORY = 0.95
+"""The beta_2 of most large models. It catches up with the gradients in 20 steps."""
+STALE = 8.0
+"""Gradients that stay this far over what Adam remembers make updates several times too large."""
+
 # Out of line
 
 SPIKE = 10.0
@@ -83,6 +104,8 @@ BIAS_NOISE = 1e-3
 
 TOLERATED_ERROR = 0.01
 """Of a tensor's norm, and of its count of values. It is far under the noise between batches."""
+LOST_GRADIENT = 0.1
+"""A tensor that has lost this much of its norm, or of its values, trains differently."""
 HEADROOM_BITS, UNTAPPED_BITS = 3, 1
 """For gradients larger than any recorded; more if those of activations were not seen."""
 FLUSHED_HEADROOM_BITS = 12

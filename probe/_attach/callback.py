@@ -32,10 +32,10 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
         self,
         *,
         logdir: Folder | None = None,
-        target: str = "float16",
+        target: str | None = None,
         activations: Activations = False,
         every: int = 1,
-        first_step: int = 0,
+        first_step: int | None = None,
         stop_on_error: bool = False,
         tensorboard: Folder | None = None,
         explain: bool = False,
@@ -78,7 +78,7 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._fit is not None:
-            self._fit.expects_step = True
+            self._fit.expect_step()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._fit is not None and self._adds_logs:

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from probe._attach import checks
-from probe._attach.catching.batches import Borrower, as_arguments
+from probe._attach.catching.batches import BatchPeeker, as_arguments
 from probe._attach.catching.catcher import Catcher
 from probe._attach.session import Session
 from probe._core.warn import logger
@@ -34,12 +34,12 @@ class Evaluation:
         model, function = self._model, self._model.test_function
         if function is None:
             return lambda: None
-        borrower = Borrower(model)
+        peeker = BatchPeeker(model)
 
         def test(batches: Any) -> Any:
             is_local = not isinstance(batches, tf.distribute.DistributedIterator)
             if is_local and len(self._batches) < _BATCHES_KEPT:
-                taken, batches = borrower.borrow(batches)
+                taken, batches = peeker.peek(batches)
                 self._batches += map(as_arguments, taken)
             return function(batches)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import threading
@@ -15,8 +16,10 @@ from probe._attach.session import Session
 from probe._attach.train_function import WatchedTrainFunction
 from probe._core.warn import logger
 from probe._keras import keras_parts
+from probe._recording import jobs
 from probe._recording.instrument import Instrument
 from probe._recording.options import Options
+from probe._recording.pipeline import Pipeline
 from probe._recording.ring import NO_RUN
 from probe._run import Run
 
@@ -33,7 +36,8 @@ class FitWatch:
     def __init__(self, model: Any, options: Options, explains: bool, fit: object) -> None:
         if explains:
             keras_parts.require_tensorflow("explain=True", model)
-        self.expects_step = False
+        self.expects_step = self._has_stepped = False
+        self._is_fitting: Callable[[], bool] = lambda: True
         self._model, self._fit = model, fit
         traced = getattr(model.train_function, "instruments", [])
         free = (i for i in [*traced, *_instruments] if i not in self._taken(fit))
@@ -63,11 +67,12 @@ class FitWatch:
 
     def begin(self, fit: object) -> None:
         model, instrument = self._model, self._instrument
-        self._fit, self.expects_step = fit, False
+        self._fit, self.expects_step, self._has_stepped = fit, False, False
         for other in self._others():
             if other._fit is not fit:
                 other.end()
-        self.session.open(_while_fitting())
+        self._is_fitting = _while_fitting()
+        self.session.open(functools.partial(_is_alive, self._is_fitting, self.session.pipeline))
         if self._catcher:
             self._catcher.start()
         with instrument.warn.on_failure("attach to the model"):
@@ -75,13 +80,17 @@ class FitWatch:
             if keras_parts.has_stock_train_step(model):
                 instrument.recorder.tap_run = instrument.run_for(model.optimizer)
                 self.session.pipeline.begin(instrument.recorder.tap_run)
-            function = model.train_function
-            if instrument not in getattr(function, "instruments", []):
-                wrappers = getattr(function, "wrappers", [])
-                function = WatchedTrainFunction(model, [*self._taken(fit), instrument])
-                function.wrappers = wrappers
+            function = WatchedTrainFunction.of(model)
+            if instrument not in function.instruments:
+                function.remake([*self._taken(fit), instrument])
             function.wrappers.append(self)
             self._function = function
+
+    def expect_step(self) -> None:
+        self.expects_step = True
+        if not self._has_stepped:
+            self._has_stepped = True
+            self.session.start_fit(self._model)
 
     def add_to_logs(self) -> None:
         """Ahead of all callbacks, since a logger may come before probe's in the list."""
@@ -172,8 +181,9 @@ class FitWatch:
         except self._instrument.end_of_data:
             raise
         except BaseException as error:
+            pipeline.note_death(error, is_in_step=True)
             if self._catcher and isinstance(error, Exception):
-                self._catcher.look()
+                self._catcher.finish(self._model)
             self.end()
             raise
         if not (self._instrument.runs or self._instrument.recorder.steps_launched):
@@ -183,12 +193,21 @@ class FitWatch:
 
     def history(self, optimizer: Any) -> Run:
         runs, recorded = self._instrument.runs, self.session.pipeline
+        if recorded.is_open:
+            _is_alive(self._is_fitting, recorded)
         known = recorded.catch_up(lambda: list(recorded.runs))
         if optimizer is not None and runs.get(optimizer) not in known:
             raise ValueError(f"{optimizer!r} has applied no gradients under this Callback")
         if not known:
             raise RuntimeError("this Callback has no history: no Keras optimizer applied a step")
         return self.session.history(self._main_run(known) if optimizer is None else runs[optimizer])
+
+
+def _is_alive(is_fitting: Callable[[], bool], pipeline: Pipeline) -> bool:
+    """A fit that comes to its end closes the pipeline first."""
+    if not (answer := is_fitting()) and pipeline.is_open:
+        pipeline.note_death(jobs.uncaught() if not threading.main_thread().is_alive() else None)
+    return answer
 
 
 def _while_fitting() -> Callable[[], bool]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from probe._core.patching import Patches
+from probe._core.weak import weakly
 from probe._keras import keras_parts
+from probe._recording import description
 from probe._recording.instrument import Instrument
 from probe._recording.options import Options
 from probe._recording.pipeline import Pipeline
@@ -26,7 +29,9 @@ class Session:
             from probe._attach.dashboard import Dashboard  # TensorBoard is an extra
 
             dashboard = Dashboard(options.tensorboard)
-        self.pipeline = Pipeline(options, instrument.recorder.sites, instrument.warn, dashboard)
+        dtype = functools.partial(_compute_dtype, weakly(instrument.model))
+        sites = instrument.recorder.sites
+        self.pipeline = Pipeline(options, sites, instrument.warn, dashboard, dtype)
 
     def open(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
         recorder = self.instrument.recorder
@@ -57,6 +62,19 @@ class Session:
         if self.pipeline.is_open:
             self.watch()
 
+    def start_fit(self, model: Any) -> None:
+        """Just before a fit's first step, when every callback has restored what it will."""
+        instrument, recorder = self.instrument, self.instrument.recorder
+        with instrument.warn.on_failure("read the optimizer"):
+            if keras_parts.has_stock_train_step(model):
+                run, variables = instrument.run_for(model.optimizer), model.trainable_variables
+                description.name_run(recorder, run, model.optimizer, [model], variables)
+                description.start(recorder, run, model.optimizer, variables)
+            elif instrument.model is model:  # an earlier fit's trace may serve this one
+                for optimizer, run in list(instrument.runs.items()):
+                    variables = keras_parts.known_variables(optimizer)
+                    description.start(recorder, run, optimizer, variables)
+
     def new_catcher(self) -> Catcher | None:
         from probe._attach.catching.catcher import Catcher  # it needs TensorFlow
 
@@ -75,3 +93,7 @@ class Session:
     def close(self) -> None:
         self.patches.remove_all()
         self.pipeline.close()
+
+
+def _compute_dtype(model: Callable[[], Any]) -> str | None:
+    return keras_parts.compute_dtype(model())

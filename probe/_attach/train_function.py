@@ -20,15 +20,30 @@ Method = Callable[..., Any]
 
 
 class WatchedTrainFunction:
-    def __init__(self, model: Any, instruments: list[Instrument]) -> None:
-        self.instruments = instruments
+    """All that probe puts around a model's train function. Get it from `of`."""
+
+    def __init__(self, model: Any) -> None:
+        self.instruments: list[Instrument] = []
+        """Those whose ops it was made with."""
         self.wrappers: list[Method] = []
         """Each is given the function within it and its arguments, in place of each call."""
         self._model = model
+        self._train_step: Method | None = None
+        self.__wrapped__, model.train_function = model.train_function, self
+
+    @classmethod
+    def of(cls, model: Any) -> WatchedTrainFunction:
+        return model.train_function if isinstance(model.train_function, cls) else cls(model)
+
+    def remake(self, instruments: list[Instrument]) -> None:
+        """Have Keras make the function again, with these instruments' ops in it."""
+        model = self._model
+        self.instruments = instruments
         self._train_step = instruments[0].watched_train_step(model, self._intercepting)
         with self._standing_in():
             model.make_train_function(force=True)
-        self.__wrapped__, model.train_function = model.train_function, self
+        made, model.train_function = model.train_function, self
+        self.__wrapped__ = made.__wrapped__ if isinstance(made, WatchedTrainFunction) else made
 
     def __call__(self, *arguments: Any) -> Any:
         call: Method = self._call
@@ -43,6 +58,9 @@ class WatchedTrainFunction:
     @contextlib.contextmanager
     def _standing_in(self) -> Iterator[None]:
         """Keras 3 looks `train_step` up when it makes the function, and Keras 2 when it traces."""
+        if self._train_step is None:
+            yield
+            return
         attributes = vars(self._model)
         own = attributes.get("train_step")
         try:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from probe._attach import checks, frameworks
 from probe._attach.session import Session
-from probe._core.frameworks import JAX, TENSORFLOW, refuse_unless_tensorflow
+from probe._core.frameworks import JAX, TENSORFLOW, TORCH, refuse_unless_tensorflow
 from probe._core.patching import unconverted
 from probe._keras import keras_parts
 from probe._recording.instrument import Instrument
@@ -26,23 +26,25 @@ P = ParamSpec("P")
 T = TypeVar("T")
 _CALLS_TO_RECORD = 100  # more than any gradients are accumulated over
 _NO_UPDATE = (
-    "weights=True recorded nothing: no Keras optimizer, and none that `wrap` gave, has updated "
-    "these variables"
+    "weights=True recorded nothing: no Keras optimizer, and no other that probe can see, has "
+    "updated these variables"
 )
+_NO_LAYERS = "activations= found no Keras layer or PyTorch module to tap; call tap instead"
 
 
 class Probe:
     """Records a training run, one `record` call a step.
 
     `model` names the gradients and `optimizer` gives the loss scale; both are optional, and are
-    Keras's or TensorFlow's. Without them, the first tensors that it is given choose the framework.
+    Keras's, TensorFlow's or PyTorch's. Without them, the first tensors choose the framework.
 
     logdir: where to keep the run, for `probe.load`.
-    target: the format that overflow, underflow and subnormals are counted against.
+    target: the format that overflow, underflow and subnormals are counted against. By default it
+        is the model's 16-bit format, or else float16.
     activations: True taps every layer; a glob or regular expression taps those it matches.
     weights: also record the weights, their updates and the optimizer's state, after each step.
     every: record one step in this many.
-    first_step: the number of the first step, for a job resumed from a checkpoint.
+    first_step: the number of the first step. By default, the steps that the optimizer has taken.
     stop_on_error: raise `NumericsError` from the step once training is being harmed.
     tensorboard: a folder to write TensorBoard events to during training.
     """
@@ -53,10 +55,10 @@ class Probe:
         optimizer: Any = None,
         *,
         logdir: Folder | None = None,
-        target: str = "float16",
+        target: str | None = None,
         activations: Activations = False,
         every: int = 1,
-        first_step: int = 0,
+        first_step: int | None = None,
         stop_on_error: bool = False,
         tensorboard: Folder | None = None,
         weights: bool = False,
@@ -74,9 +76,13 @@ class Probe:
         framework = frameworks.of(model, optimizer)
         if framework == JAX and not any(map(keras_parts.backend_of, (model, optimizer))):
             raise TypeError("for JAX, give Probe no model or optimizer: use its record or wrap")
-        if model is not None and not hasattr(model, "trainable_variables"):
+        if framework != TORCH and model is not None and not hasattr(model, "trainable_variables"):
             raise TypeError(f"model must be a Keras model or a tf.Module, not {model!r}")
-        if optimizer is not None and not hasattr(optimizer, "apply_gradients"):
+        if (
+            framework != TORCH
+            and optimizer is not None
+            and not hasattr(optimizer, "apply_gradients")
+        ):
             raise TypeError(f"optimizer must be a Keras optimizer, not {optimizer!r}")
         self._is_settled = framework is not None
         if framework is None and sys.modules.get(TENSORFLOW):
@@ -84,6 +90,11 @@ class Probe:
         instrument = frameworks.instrument_for(framework)(model, options, optimizer=optimizer)
         self._given = [model, optimizer]  # alive until it closes; the instrument only knows them
         self._run = instrument.recorder.tap_run
+        if model is not None:
+            with instrument.warn.on_failure("name the run"):
+                instrument.recorder.describe(
+                    self._run, label=str(getattr(model, "name", None) or type(model).__name__)
+                )
         self._session = session = Session(options, instrument)
         session.open()
         session.pipeline.begin(self._run)
@@ -112,7 +123,7 @@ class Probe:
     @unconverted
     def record(
         self,
-        gradients: Any,
+        gradients: Any = None,
         *,
         loss: Any = None,
         loss_scale: Any = None,
@@ -123,10 +134,16 @@ class Probe:
         `gradients` is a list in the order of the model's trainable variables (or of `variables`),
         a dict of name to gradient, or any of JAX's trees. Give them still scaled. `loss` is the
         unscaled loss. `loss_scale` is read from a Keras optimizer unless it is given.
+
+        In PyTorch, call it after `backward` with no gradients: it takes each parameter's `.grad`.
         """
+        if self._instrument.is_compiling():  # torch.compile reads this Python, so it comes first
+            return self._instrument.record(gradients, variables, loss, loss_scale)()
         if isinstance(gradients, Iterator | ValuesView):
             gradients = list(gradients)
         instrument = self._instrument_for(gradients, loss)
+        if gradients is None and instrument.framework != TORCH:
+            raise TypeError("give record a list or a dict of gradients, or Probe a PyTorch model")
         record = instrument.record(gradients, variables, loss, loss_scale)
         if self._is_closed():
             instrument.warn("closed", "this Probe is closed, so it records no more steps")
@@ -139,6 +156,8 @@ class Probe:
 
         Only a pass that is differentiated is recorded, so evaluation leaves no trace.
         """
+        if self._instrument.is_compiling():
+            return self._instrument.tap(tensor, name)
         if not isinstance(name, str):
             raise TypeError(f"a tap's name must be a string, not {name!r}")
         if keras_parts.is_symbolic(tensor):
@@ -198,9 +217,10 @@ class Probe:
         has_stepped = instrument.recorder.steps_launched.total() > may_wait
         if instrument.options.weights and has_stepped and not instrument.has_recorded_weights:
             instrument.warn("no update", _NO_UPDATE)
-        has_layers = keras_parts.packages_on(instrument.framework)
+        has_layers = keras_parts.packages_on(instrument.framework) or instrument.has_tapped_modules
         if instrument.options.activations and has_stepped and not has_layers:
-            instrument.warn("no layers", "activations= taps only Keras's layers; call tap instead")
+            instrument.warn("no layers", _NO_LAYERS)
+        checks.note_learning_rate(self._session, self._run)
         if instrument.model is not None:
             checks.check_state(self._session, self._run, instrument.model)
 
@@ -232,5 +252,7 @@ class Probe:
     def __enter__(self) -> Probe:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and self._session.pipeline.is_open:
+            self._session.pipeline.note_death(error)
         self.close()

@@ -12,11 +12,12 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING
 
-from probe._core.frameworks import refuse_unless_tensorflow
+from probe._core.frameworks import TORCH, refuse_unless_tensorflow
 from probe._core.text import counted
 from probe._core.warn import WarnOnce
 from probe._findings.errors import NumericsError
 from probe._keras import keras_parts
+from probe._recording.jobs import uncaught
 from probe._recording.options import check_options
 from probe._report.text.report import summary
 from probe._run import data_of
@@ -27,9 +28,8 @@ if TYPE_CHECKING:
     from probe._attach.script import ScriptWatch
 
 _NOTHING = (
-    "nothing was recorded in this process: no Keras optimizer applied gradients in TensorFlow 2 "
-    "or JAX. A child process is recorded if it keeps the environment, and prints a summary of its "
-    "own."
+    "nothing was recorded in this process: no Keras or PyTorch optimizer applied gradients. A "
+    "child process is recorded if it keeps the environment, and prints a summary of its own."
 )
 
 
@@ -45,7 +45,8 @@ class Attachment:
 
     def watch(self, package: ModuleType) -> None:
         with self._warn.on_failure(f"attach to {package.__name__}"):
-            if (framework := keras_parts.backend(package)) not in self._watches:
+            framework = TORCH if package.__name__ == TORCH else keras_parts.backend(package)
+            if framework not in self._watches:
                 self._watches[framework] = self._start(framework)
             self._watches[framework].watch(package)
 
@@ -71,8 +72,9 @@ class Attachment:
             return
         self._has_finished = True
         with self._warn.on_failure("print the summary"):
-            runs = [run for watch in self._watches.values() for run in watch.finish()]
-            parts = [summary(data_of(run)) for run in runs]
+            runs = [run for watch in self._watches.values() for run in watch.finish(uncaught())]
+            is_first_rank = os.environ.get("RANK", "0") == "0"  # torchrun's share one run
+            parts = [summary(*map(data_of, runs))] if runs and is_first_rank else []
             if not self._is_child:
                 parts += _pointer(self._options.logdir, self._first_run, len(runs))
             if parts or not self._is_child:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from probe._analysis.job import Folder
 from probe._cli.quiet import without_damage_warnings
 from probe._cli.watch import follow
 from probe._core.paths import local_path
@@ -21,7 +22,6 @@ from probe._report.text.fitting import terminal_width
 from probe._report.text.headline import latest
 from probe._report.text.report import ROWS, report_text
 from probe._storage.folder import find_runs, run_number
-from probe._storage.reader import read_streams
 from probe._storage.run_data import RunData
 
 HELP = "print a run's findings and the tensors most at risk"
@@ -32,7 +32,7 @@ _ALWAYS_FAILING = ("empty-run", "damaged-log")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("logdir", metavar="DIR", help="a log folder, or one run's folder")
     parser.add_argument(
-        "--run", help="which run of several, by its number or label (default: the newest)"
+        "--run", help="one run, by its number or label (default: all of the newest job)"
     )
     parser.add_argument("--all", action="store_true", help="list every tensor")
     parser.add_argument(
@@ -58,33 +58,56 @@ def main(args: argparse.Namespace) -> int:
     with without_damage_warnings():
         if args.watch:
             try:
-                report = follow(local_path(args.logdir, "logdir"), lambda: _report(args))
+                reports = follow(local_path(args.logdir, "logdir"), lambda: _report(args))
             except KeyboardInterrupt:
                 return 128 + signal.SIGINT
         else:
-            report, text = _report(args)
+            reports, text = _report(args)
             print(text)
-    return int(bool(args.fail_on) and any(_fails(f, args.fail_on) for f in report.findings))
+    findings = [finding for report in reports for finding in report.findings]
+    return int(bool(args.fail_on) and any(_fails(f, args.fail_on) for f in findings))
 
 
-def _report(args: argparse.Namespace) -> tuple[Report, str]:
-    folders = find_runs(args.logdir)
-    folder = _choose(folders, args.run)
-    report = _make_and_write(RunData(read_streams(folder)), args)
-    number = run_number(folder)
-    if args.json:
-        fields = {**report_fields(report), "run": number, "runs": len(folders)}
-        return report, to_json(fields, compact=args.watch)
-    lead = [latest(report)] * args.watch
-    if len(folders) > 1:
-        lead += [f"This is run {number} of the {len(folders)} here; choose with --run."]
-        lead += [_listing(folders)]
-    return report, report_text(
-        report,
-        width=terminal_width(_PIPE_WIDTH),
-        colour=_wants_colour(),
-        rows=None if args.all else ROWS,
-        lead=" ".join(filter(None, lead)),
+def _report(args: argparse.Namespace) -> tuple[list[Report], str]:
+    """One for each optimizer of the job, the worst first. That one has the page and the events."""
+    folder = Folder(find_runs(args.logdir))
+    chosen = folder.newest_job() if args.run is None else [_choose(folder, args.run)]
+    runs = {index: RunData(folder.training(index).streams) for index in chosen}
+    reports = {index: make_report(run) for index, run in runs.items() if len(runs) > 1}
+    order = sorted(runs, key=lambda index: (_gravity(reports.get(index)), -index))
+    if args.html or args.tensorboard or not reports:
+        reports[order[0]] = _make_and_write(runs[order[0]], args)
+    ordered = {run_number(folder.runs[index]): reports[index] for index in order}
+    text = _json(ordered, folder, args) if args.json else _text(ordered, folder, args)
+    return list(ordered.values()), text
+
+
+def _gravity(report: Report | None) -> int:
+    findings = report.findings if report else ()
+    return min((SEVERITIES.index(f.severity) for f in findings), default=len(SEVERITIES))
+
+
+def _json(reports: dict[int, Report], folder: Folder, args: argparse.Namespace) -> str:
+    worst, *others = ({**report_fields(r), "run": number} for number, r in reports.items())
+    return to_json({**worst, "runs": len(folder.runs), "others": others}, compact=args.watch)
+
+
+def _text(reports: dict[int, Report], folder: Folder, args: argparse.Namespace) -> str:
+    lead = [latest(next(iter(reports.values())))] * args.watch
+    if len(folder.runs) > len(reports):
+        numbers = ", ".join(map(str, sorted(reports)))
+        these = f"This job has runs {numbers}" if len(reports) > 1 else f"This is run {numbers}"
+        lead += [f"{these} of the {len(folder.runs)} here; choose with --run.", _listing(folder)]
+    return "\n\n".join(
+        report_text(
+            report,
+            width=terminal_width(_PIPE_WIDTH),
+            colour=_wants_colour(),
+            rows=None if args.all else ROWS,
+            lead=" ".join(filter(None, lead)) * (place == 0),
+            is_job_clear=not any(each.findings for each in reports.values()),
+        )
+        for place, report in enumerate(reports.values())
     )
 
 
@@ -112,33 +135,25 @@ def _make_and_write(run: RunData, args: argparse.Namespace) -> Report:
     return report
 
 
-def _choose(folders: list[Path], choice: str | None) -> Path:
-    if choice is None:
-        return folders[-1]
+def _choose(folder: Folder, choice: str) -> int:
     number = int(choice) if choice.isdecimal() else None
-    for folder in reversed(folders):
-        if choice == folder.name or number == run_number(folder):
-            return folder
-    for folder in reversed(folders):
-        if (run := _if_readable(folder)) and run.label == choice:
-            return folder
-    raise ValueError(f"there is no run {choice!r}. {_listing(folders)}")
+    newest_first = range(len(folder.runs) - 1, -1, -1)
+    for index in newest_first:
+        if choice == folder.runs[index].name or number == run_number(folder.runs[index]):
+            return index
+    for index in newest_first:
+        if (run := folder.if_readable(index)) and run.label == choice:
+            return index
+    raise ValueError(f"there is no run {choice!r}. {_listing(folder)}")
 
 
-def _listing(folders: list[Path]) -> str:
-    entries = ["..."] * (len(folders) > _RUNS_LISTED)
-    for folder in folders[-_RUNS_LISTED:]:
-        run = _if_readable(folder)
+def _listing(folder: Folder) -> str:
+    entries = ["..."] * (len(folder.runs) > _RUNS_LISTED)
+    for index in range(len(folder.runs))[-_RUNS_LISTED:]:
+        run = folder.if_readable(index)
         about = [run.label, counted(len(run.steps), "step")] if run else ["unreadable"]
-        entries.append(f"{run_number(folder)} ({', '.join(filter(None, about))})")
+        entries.append(f"{run_number(folder.runs[index])} ({', '.join(filter(None, about))})")
     return f"Runs: {', '.join(entries)}."
-
-
-def _if_readable(folder: Path) -> RunData | None:
-    try:
-        return RunData(read_streams(folder))
-    except (OSError, ValueError):
-        return None
 
 
 def _wants_colour() -> bool:

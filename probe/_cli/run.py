@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from probe._core.formats import TARGETS
+from probe._recording.jobs import JOB_VARIABLE, new_name
 from probe._recording.options import check_options
 from probe._storage.folder import next_run_number
 
@@ -34,12 +35,12 @@ _FLAGS_THAT_HIDE_STARTUP = {"-E", "-I", "-S"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--logdir", help="where to keep the runs; without it, only the summary is printed")
-    add("--target", choices=TARGETS, default="float16", help="the format to count losses against")
+    add("--target", choices=TARGETS, help="the format to count against (default: the model's)")
     add("--activations", action="store_true", help="tap every layer")
     add("--layers", metavar="PATTERN", help="tap the layers whose names match")
     add("--weights", action="store_true", help="record weights, updates and optimizer state too")
     add("--every", type=int, default=1, metavar="N", help="record one step in N")
-    add("--first-step", type=int, default=0, metavar="N", help="number the steps from N")
+    add("--first-step", type=int, metavar="N", help="number the steps from N")
     add("--stop-on-error", action="store_true", help="stop once training is being harmed")
     add("--explain", action="store_true", help="replay a step to find the cause of an error")
     add("--tensorboard", metavar="DIR", help="write TensorBoard events here during training")
@@ -77,6 +78,7 @@ def main(args: argparse.Namespace) -> NoReturn:
     settings = {"options": vars(options), "explain": args.explain, "first_run": first_run}
     environment = os.environ | {
         "PROBE_RUN_SETTINGS": json.dumps(settings, default=os.fspath),
+        JOB_VARIABLE: os.getenv(JOB_VARIABLE) or new_name(),
         "PROBE_RUN_PROCESS": str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.getenv("PYTHONPATH")])),
     }

@@ -21,8 +21,8 @@ _POLL_SECONDS = 0.5
 _REST_OVER_WORK = 3
 
 
-def follow(logdir: Path, make: Callable[[], tuple[Report, str]]) -> Report:
-    """`make` gives a report and its text. Gives the last, once the run has ended."""
+def follow(logdir: Path, make: Callable[[], tuple[list[Report], str]]) -> list[Report]:
+    """`make` gives a job's reports and their text. Gives the last, once the job has ended."""
     if logdir.is_dir() and not any(logdir.iterdir()):
         print(f"probe: waiting for a run in {printable(str(logdir))}", file=sys.stderr)
         while not any(_sizes(logdir).values()):
@@ -31,10 +31,10 @@ def follow(logdir: Path, make: Callable[[], tuple[Report, str]]) -> Report:
         while True:
             sizes, started = _sizes(logdir), time.monotonic()
             with contextlib.redirect_stderr(io.StringIO()):  # progress would tear the display
-                report, text = make()
+                reports, text = make()
             show(text)
-            if not report.run.is_unfinished:
-                return report
+            if not any(report.run.is_unfinished for report in reports):
+                return reports
             time.sleep(max(_REST_OVER_WORK * (time.monotonic() - started), _POLL_SECONDS))
             while sizes == _sizes(logdir):
                 time.sleep(_POLL_SECONDS)

@@ -12,6 +12,8 @@ from probe._core.text import printable
 from probe._findings.kinds import KINDS, LOG_KINDS, SEVERITIES, Severity
 from probe._findings.parts import Cause, Harm, Remedy, Symptom
 
+ALL_CLEAR = "No numerical problem found."
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -89,7 +91,11 @@ def _part(key: str, saved: Any) -> Any:
         known["harm"] = next((harm for harm in Harm if harm == known["harm"]), None)
         if known["harm"] is None:
             return None
-    return _PARTS[key](**{n: tuple(v) if isinstance(v, list) else v for n, v in known.items()})
+    return _PARTS[key](**{name: _tupled(value) for name, value in known.items()})
+
+
+def _tupled(saved: Any) -> Any:
+    return tuple(map(_tupled, saved)) if isinstance(saved, list) else saved
 
 
 def is_about_the_log(finding: Finding) -> bool:
@@ -103,11 +109,16 @@ def _rank(finding: Finding) -> tuple[bool, int]:
 class Findings(tuple[Finding, ...]):
     """Findings, worst first, after any that say the log is not whole. Ties keep their order."""
 
-    def __new__(cls, findings: Iterable[Finding] = ()) -> Findings:
-        return super().__new__(cls, sorted(findings, key=_rank))
+    checked: str
+    """What was looked at, and what was not recorded. An all-clear says it."""
+
+    def __new__(cls, findings: Iterable[Finding] = (), *, checked: str = "") -> Findings:
+        made = super().__new__(cls, sorted(findings, key=_rank))
+        made.checked = checked
+        return made
 
     def __str__(self) -> str:
-        return "\n\n".join(map(str, self)) or "No numerical problem found."
+        return "\n\n".join(map(str, self)) or sentences(ALL_CLEAR, self.checked)
 
     __repr__ = __str__
 

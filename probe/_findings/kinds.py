@@ -33,6 +33,38 @@ LOG_KINDS = (
 
 GROUPS = {
     "The log": LOG_KINDS,
+    "The job": (
+        Kind(
+            "crashed",
+            SEVERITIES,
+            "Training ended in an exception. A warning if it came from outside `fit`'s step, and "
+            "a note for Ctrl-C",
+        ),
+        Kind(
+            "abandoned-error",
+            _ERROR,
+            "An error in steps that the job went back on, when it resumed from a checkpoint",
+        ),
+    ),
+    "The optimizer": (
+        Kind(
+            "divergence",
+            _ERROR + _WARNING,
+            "The loss leaps and does not recover, or grows step after step, as when the learning "
+            "rate is too high",
+            _NON_FINITE,
+        ),
+        Kind(
+            "large-epsilon",
+            _ERROR + _WARNING,
+            "The gradients are far under the optimizer's epsilon",
+        ),
+        Kind(
+            "stale-moment",
+            _ERROR + _WARNING,
+            "The gradients leap past what Adam's second moment remembers, and the loss follows",
+        ),
+    ),
     "Inf and NaN": (
         Kind(
             "non-finite",
@@ -58,7 +90,7 @@ GROUPS = {
         Kind(
             "non-finite-activation",
             _WARNING,
-            "The same for an activation. A mask's constant inf is ignored",
+            "The same for an activation, or for a layer's input. A mask's constant inf is ignored",
             _NON_FINITE,
         ),
         Kind("stale-metric", _NOTE, "A metric holds inf or NaN from an earlier batch"),
@@ -69,15 +101,9 @@ GROUPS = {
             _NON_FINITE,
         ),
         Kind(
-            "divergence",
-            _ERROR + _WARNING,
-            "The loss grows step after step, as when the learning rate is too high",
-            _NON_FINITE,
-        ),
-        Kind(
             "near-overflow",
             _WARNING,
-            "A tensor, weight or optimizer state is climbing toward its format's limit, or a "
+            "A tensor, weight, optimizer state or op is climbing toward its format's limit, or a "
             "layer's output is within a factor of 2 of it",
         ),
         Kind(
@@ -111,7 +137,7 @@ GROUPS = {
         Kind(
             "no-gradient",
             _ERROR + _WARNING + _NOTE,
-            "The tape gave `None` for these variables. An error if it did for all; a note for an "
+            "These variables have no gradient (`None`). An error if none has; a note for an "
             "output that the loss leaves unused",
             (Harm.NO_GRADIENT,),
         ),
@@ -223,6 +249,12 @@ GROUPS = {
             "skipped-steps",
             _ERROR + _WARNING,
             "At least 5% of the steps are lost after the scaler has settled. An error from 75%",
+        ),
+        Kind(
+            "unsafe-scale",
+            _WARNING + _NOTE,
+            "Nothing else is wrong, but the advice does not call the scale safe. A warning if a "
+            "gradient loses a tenth before the loss has converged",
         ),
         Kind("routine-overflow", _NOTE, "A dynamic scale will skip this step and come down"),
         Kind(

@@ -60,10 +60,12 @@ def _absorb(cause: Finding, seen: Finding) -> Finding:
     symptom = seen.symptom if seen.symptom and seen.symptom.text else cause.symptom
     if cause.symptom and cause.symptom.earliest is not None:
         symptom = cause.symptom  # It has absorbed one already.
+    # A finding's step is the one that its message gives.
+    steps = [seen.step] * (symptom is seen.symptom) + [cause.step, seen.step]
     return dataclasses.replace(
         cause,
         severity=min(cause.severity, seen.severity, key=SEVERITIES.index),
         message=sentences(symptom.text if symptom else "", why_of(cause)),
-        step=min((f.step for f in (cause, seen) if f.step is not None), default=None),
+        step=next((step for step in steps if step is not None), None),
         symptom=symptom,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from probe._keras import keras_parts
 from probe._overhead.upkeep import Upkeep
 from probe._overhead.variants import WATCHED, Variants
 from probe._recording.options import Activations, check_options
+from probe._tf import snapshots
+from probe._tf.private import accesses
 
 _WARM_UP_STEPS, _MIN_ROUNDS = 3, 10
 
@@ -91,16 +93,10 @@ def timed_on_device(action: Callable[[], object]) -> Callable[[], float]:
     return timed(lambda: (action(), tf.test.experimental.sync_devices()))
 
 
-@contextlib.contextmanager
-def _variables_restored() -> Iterator[None]:
-    saved = []
+def _variables_restored() -> contextlib.AbstractContextManager[None]:
+    handles, values = {}, {}
     for variable in live_instances(tf.Variable):
         with contextlib.suppress(Exception):  # such as one that was never initialised
-            value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
-            saved.append((variable.handle, value.numpy()))
-    try:
-        yield
-    finally:
-        for handle, value in saved:
-            with tf.device(handle.device):
-                tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(value))
+            values[id(variable)] = accesses.read(variable.handle).numpy()  # off the GPU
+            handles[id(variable)] = variable.handle
+    return snapshots.restoring(handles, lambda: values)

@@ -132,9 +132,9 @@ class Assembler:
         self._hold(self._rows[others], self._tags[others])
 
     def _threads(self, tags: np.ndarray) -> np.ndarray:
-        lanes = self._sites.tags["lane"][tags]
-        first, last = (int(lanes.min()), int(lanes.max())) if len(lanes) else (0, 0)
-        return np.array(self._sites.lane_threads[first : last + 1], np.uint64)[lanes - first]
+        queues = self._sites.tags["queue"][tags]
+        first, last = (int(queues.min()), int(queues.max())) if len(queues) else (0, 0)
+        return np.array(self._sites.queue_threads[first : last + 1], np.uint64)[queues - first]
 
     def _hold(self, rows: np.ndarray, tags: np.ndarray) -> None:
         if len(tags) > _HELD_ROWS and (self._sites.tags["ends_run"][tags] == ring.NO_RUN).all():

@@ -13,6 +13,7 @@ from probe._core.patching import Interceptor, Patches
 from probe._core.weak import WeakAttribute
 from probe._keras import keras_parts
 from probe._keras.layers import LayerTaps
+from probe._recording import description
 from probe._recording.names import VariableNames
 from probe._recording.options import Options, is_tapped
 from probe._recording.recorder import Recorder
@@ -95,6 +96,11 @@ class Instrument:
         weights = getattr(model, "weights", None) or getattr(model, "variables", ())
         state = [v for v in weights if not v.trainable and "float" in str(v.dtype)]
         return dict(zip(VariableNames().of(state), state, strict=True))
+
+    def learning_rate(self, run: int) -> float | None:
+        """That of the run's optimizer now, if it can be read."""
+        optimizer = self.optimizer_of(run)
+        return description.learning_rate(optimizer) if keras_parts.backend_of(optimizer) else None
 
     def watched_train_step(self, model: Any, around: Callable[[], Any]) -> Method:
         """Keras's `train_step`, within the context that `around` gives."""

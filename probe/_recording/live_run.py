@@ -9,13 +9,16 @@ import time
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from probe._analysis.findings import find
+from probe._analysis.first_cause import SETTINGS
 from probe._core.warn import WarnOnce, logger
 from probe._findings.finding import Finding, to_fields
+from probe._findings.parts import Harm
+from probe._recording import jobs
 from probe._recording.assembly import Steps
 from probe._recording.figures import Figures
 from probe._recording.options import Options
@@ -42,15 +45,26 @@ class Suspect(NamedTuple):
     did_harm: bool
 
 
+def _harmful_step(finding: Finding) -> int:
+    """A loss shows what the update before it did."""
+    step, began = finding.step or 0, finding.symptom and finding.symptom.earliest
+    return max(step - 1, began or 0) if finding.kind == "divergence" else step
+
+
 class LiveRun:
     """Only the drain thread calls it. Others may read its public fields."""
 
     def __init__(self, options: Options, sites: Sites, number: int, warn: WarnOnce) -> None:
+        self.first_step = options.first_step or 0
+        self.about: dict[str, Any] = {}
+        """What its log says of it, besides what the steps know."""
         self.errors: dict[str, Finding] = {}
         """One of each kind."""
         self.steps = 0
         """How many have been drained, over all replicas."""
         self.suspects: frozenset[Suspect] = frozenset()
+        self.about_settings: dict[str, Finding] = {}
+        """By kind, the latest findings that another setting of the optimizer's may mend."""
         self.failure: bytes | Path | None = None
         """The file of the step that did harm; its contents, if there is nowhere to put it."""
         self.figures = Figures()
@@ -61,17 +75,27 @@ class LiveRun:
         self._next_step: dict[int, int] = {}
         self._reviewed_steps = 0
         self._warned_of: set[str] = set()
+        self._foretold: set[str] = set()
         self._is_alarmed = self._was_loss_nonfinite = False
-        self._failed_step = 0
+        self.failed_step = 0
         self._reviewed_at: float | None = None
         self._review_seconds = 0.002
 
     def next_step(self, replica: int) -> int:
-        return self._next_step.get(replica, self._options.first_step)
+        return self._next_step.get(replica, self.first_step)
+
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._next_step)
+
+    @property
+    def furthest_step(self) -> int:
+        """The next, on the replica that is furthest on."""
+        return max(self._next_step.values(), default=self.first_step)
 
     def level(self, replicas: Iterable[int]) -> int:
         """Bring these replicas up to the step that the furthest has reached, and give that."""
-        step = max(self._next_step.values(), default=self._options.first_step)
+        step = self.furthest_step
         self._next_step.update(dict.fromkeys(replicas, step))
         return step
 
@@ -79,7 +103,7 @@ class LiveRun:
         if replica not in self._writers:
             logdir = self._options.logdir
             if logdir is not None and not self._writers:
-                self._folder = RunFolder(logdir, self._job(logdir))
+                self._folder = RunFolder(logdir, self._cluster_name(logdir))
             self.figures.expect(replica)
             self.figures.sees_every_shard = not (
                 self._info.cluster and self._info.about.get("replicas_are_shards")
@@ -88,10 +112,16 @@ class LiveRun:
             self._writers[replica] = StreamWriter(self._folder, about, self._series, self._warn)
         return self._writers[replica]
 
-    def _about(self) -> dict[str, object]:
-        return {"target": self._options.target, **self._info.about}
+    def describe(self, **about: Any) -> None:
+        self._reviewed_steps -= "optimizer" in about  # the rules read it
+        self.about = self.about | about
+        for writer in self._writers.values():
+            writer.describe(self._about())
 
-    def _job(self, logdir: Path) -> str | None:
+    def _about(self) -> dict[str, object]:
+        return {**self._info.about, **self.about, "first_step": self.first_step}
+
+    def _cluster_name(self, logdir: Path) -> str | None:
         """A name that every worker of a cluster gives to this run, without their having to talk."""
         if self._info.cluster is None:
             return None
@@ -105,6 +135,7 @@ class LiveRun:
         is_new = steps.table["flags"] & RESTATES == 0
         keep = mine & steps.whole & (numbers % every == 0) & (is_new | (numbers == start - 1))
         begins, ends = steps.begins[keep].tolist(), steps.ends[keep].tolist()
+        self.about["job"] = jobs.current(self._options.logdir)
         writer.describe(self._about())
         writer.declare(self._info.without_gradient)
         writer.add_steps(steps.table[keep], steps.rows, steps.series, begins, ends)
@@ -141,7 +172,7 @@ class LiveRun:
 
     def save_failure(self, saved: failure.SavedStep) -> None:
         self._first_writer()
-        self._failed_step = saved.step
+        self.failure, self.failed_step = None, saved.step
         if self._folder:
             with self._warn.on_failure("save the failing step"):
                 self.failure = failure.write(self._folder.stream_path(0).parent, saved)
@@ -154,7 +185,7 @@ class LiveRun:
         is_on_disk = isinstance(self.failure, Path)
         run = f"probe.load({os.path.dirname(self.failure)!r})" if is_on_disk else "history()"
         return (
-            f"For the weights from just before step {self._failed_step:,}, call "
+            f"For the weights from just before step {self.failed_step:,}, call "
             f"{run}.failure.restore(model, optimizer)."
         )
 
@@ -173,6 +204,7 @@ class LiveRun:
         """Mark the log as finished. More steps may still be added."""
         self._first_writer()
         for writer in self._writers.values():
+            writer.describe(self._about())
             writer.close()
 
     def everything(self) -> list[Stream]:
@@ -196,21 +228,32 @@ class LiveRun:
             return
         self._reviewed_steps, self._is_alarmed = self.steps, False
         recent, started = self.recent(), time.thread_time()
-        found = find(recent)
+        found = find(recent, is_final=False)
         new = self._announce(found)
-        self.suspects |= {Suspect(e.step, did_harm=True) for e in new if e.step is not None}
+        self.about_settings = {f.kind: f for f in found if f.kind in SETTINGS}
+        self.suspects |= {Suspect(_harmful_step(e), True) for e in new if e.step is not None}
         for warning in (f for f in found if f.severity == "warning" and f.step is not None):
-            if warning.kind not in self._warned_of:
+            if warning.kind not in (*self._warned_of, *self.about_settings, "crashed"):
                 self._warned_of.add(warning.kind)
                 self.suspects |= {Suspect(warning.step or 0, did_harm=False)}
         self._reviewed_at, self._review_seconds = now, time.thread_time() - started
 
     def _announce(self, findings: Iterable[Finding], *, again: bool = False) -> list[Finding]:
-        """Log the errors of kinds that are new, or `again` of any kind. Gives those."""
+        """Log the errors of kinds that are new, or `again` of any kind. Gives those.
+
+        A warning of what is yet to come is logged too, since it is no use afterwards.
+        """
         label, logged = self._info.about.get("label"), []
+        prefix = f"probe ({label})" if label else "probe"
         for finding in findings:
+            if finding.kind == "crashed":
+                continue  # the traceback says so
+            is_forecast = finding.symptom and finding.symptom.harm is Harm.GROWTH
+            if finding.severity == "warning" and is_forecast and finding.kind not in self._foretold:
+                self._foretold.add(finding.kind)
+                logger.warning("%s:\n%s", prefix, finding)
             if finding.severity == "error" and (again or finding.kind not in self.errors):
                 self.errors = {**self.errors, finding.kind: finding}
-                logger.error("probe%s:\n%s", f" ({label})" if label else "", finding)
+                logger.error("%s:\n%s", prefix, finding)
                 logged.append(finding)
         return logged

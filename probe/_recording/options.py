@@ -20,10 +20,10 @@ Activations = bool | str | re.Pattern[str]
 @dataclass(frozen=True)
 class Options:
     logdir: Path | None
-    target: str
+    target: str | None
     activations: Activations
     every: int
-    first_step: int
+    first_step: int | None
     stop_on_error: bool
     tensorboard: Path | None
     weights: bool
@@ -38,10 +38,10 @@ def is_tapped(pattern: Activations, layer_name: str) -> bool:
 def check_options(
     *,
     logdir: Folder | None = None,
-    target: str = "float16",
+    target: str | None = None,
     activations: Activations = False,
     every: int = 1,
-    first_step: int = 0,
+    first_step: int | None = None,
     stop_on_error: bool = False,
     tensorboard: Folder | None = None,
     weights: bool = False,
@@ -53,10 +53,10 @@ def check_options(
         raise ImportError("the tensorboard option needs TensorBoard: pip install tensorboard")
     return Options(
         _folder(logdir, "logdir"),
-        target_format(target).name,
+        None if target is None else target_format(target).name,
         activations,
         _whole_number(every, "every", 1),
-        _whole_number(first_step, "first_step", 0),
+        None if first_step is None else _whole_number(first_step, "first_step", 0),
         bool(stop_on_error),
         _folder(tensorboard, "tensorboard"),
         bool(weights),

@@ -6,14 +6,15 @@ import atexit
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Set
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Set
+from typing import Any, Protocol, TypeVar
 
 from probe._analysis.findings import find
 from probe._core import formats
 from probe._core.warn import WarnOnce
 from probe._findings.errors import NumericsError
 from probe._findings.finding import Finding, Findings
+from probe._recording import jobs
 from probe._recording.assembly import Assembler
 from probe._recording.live_run import LiveRun
 from probe._recording.options import Options
@@ -53,8 +54,15 @@ class Pipeline:
     """Its public methods are for the training threads. The private ones run on the drain thread."""
 
     def __init__(
-        self, options: Options, sites: Sites, warn: WarnOnce, follower: Follower | None = None
+        self,
+        options: Options,
+        sites: Sites,
+        warn: WarnOnce,
+        follower: Follower | None = None,
+        compute_dtype: Callable[[], str | None] = lambda: None,
     ) -> None:
+        """`compute_dtype` gives the model's, for a run whose steps have yet to say."""
+        self._compute_dtype = compute_dtype
         self.options = options
         self.raises = options.stop_on_error
         self.runs: dict[int, LiveRun] = {}
@@ -65,6 +73,14 @@ class Pipeline:
         self._clock, self._is_driven = time.monotonic, False
         self._served_at = self._clock()
         self._launches, self._next_review = 0, 1
+        self._target, self._first_step = options.target, options.first_step or 0
+        self._latest_run: int | None = None
+        self._earlier_exception = jobs.uncaught()
+        self._has_died = False
+        for other in list(unfinished) if options.logdir else ():
+            if other.is_open and other.options.logdir == options.logdir:
+                other.catch_up(lambda: None)  # its steps so far are of the job before
+        jobs.begin(options.logdir)
 
     @property
     def is_open(self) -> bool:
@@ -74,18 +90,32 @@ class Pipeline:
     def is_inherited(self) -> bool:
         return self._worker is not None and self._worker.is_inherited
 
+    @property
+    def target(self) -> str:
+        """Unless one was given, it is the model's 16-bit format when the first ring opens."""
+        if self._target:
+            return self._target
+        known = (run.about.get("compute_dtype") for run in self._sites.runs)
+        dtype = next(filter(None, known), None) or self._compute_dtype()
+        return dtype if dtype == "bfloat16" else "float16"
+
     def open(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
         """It closes by itself once `is_wanted` gives False. It may be opened again."""
         self.close(_EXIT_PATIENCE)
+        self._has_died = False
         unfinished.add(self)
         self._worker = Worker(lambda: self._tick() and is_wanted(), self._finish)
 
     def add_ring(self, replica: int, ring: Ring) -> None:
+        target = self._target = self.target
+
         def add() -> None:
+            for known in self.runs.values():
+                known.about["target"] = target
             for number in range(len(self._sites.runs)):
                 run = self.runs.get(number)
-                ring.set_step(number, run.next_step(replica) if run else self.options.first_step)
-            ring.open(formats.limits(self.options.target), self.options.every)
+                ring.set_step(number, run.next_step(replica) if run else self._first_step)
+            ring.open(formats.limits(target), self.options.every)
             self._rings = {**self._rings, replica: (ring, Assembler(self._sites))}
 
         self._call(add)
@@ -96,12 +126,50 @@ class Pipeline:
         def begin() -> None:
             if number not in self.runs:
                 for ring, _ in self._rings.values():
-                    ring.set_step(number, self.options.first_step)
+                    ring.set_step(number, self._first_step)
             run = self._run(number)
             if replica is not None:
                 run.writer(replica)
 
         self._call(begin)
+
+    def start(self, number: int, steps_so_far: int, settings: Mapping[str, Any]) -> None:
+        """Say what a run's optimizer holds before its first step. Afterwards it changes nothing."""
+
+        def start() -> None:
+            run = self._run(number)
+            if run.has_stepped:
+                return
+            if self.options.first_step is None:
+                # One update is how an optimizer is made to build its state.
+                run.first_step = steps_so_far if steps_so_far > 1 else 0
+            run.about["optimizer"] = dict(settings)
+            for ring, _ in self._rings.values():
+                ring.set_step(number, run.first_step)
+
+        self.catch_up(start)
+
+    def note_settings(self, number: int, **settings: float) -> None:
+        def note() -> None:
+            if (run := self.runs.get(number)) and (known := run.about.get("optimizer")):
+                run.describe(optimizer=known | settings)
+
+        self._call(note)
+
+    def describe(self, number: int, **about: Any) -> None:
+        self._call(lambda: self._run(number).describe(**about))
+
+    def note_death(self, error: BaseException | None, *, is_in_step: bool = False) -> None:
+        """Training has ended in this exception, or in one that could not be seen."""
+
+        def note() -> None:
+            number = next(iter(self.runs), None) if self._latest_run is None else self._latest_run
+            if number is not None and not self._has_died:
+                self._has_died, run = True, self.runs[number]
+                run.save_findings(jobs.death(error, run.furthest_step, is_in_step=is_in_step))
+
+        with self._warn.on_failure("note an exception"):
+            self.catch_up(note)
 
     def before_launch(self) -> None:
         """Call before each step. It waits only if the thread is half a ring behind."""
@@ -124,7 +192,7 @@ class Pipeline:
     def stop_error(self) -> NumericsError:
         """Says what went wrong, and how to get the last good weights."""
         runs = [run for run in self.runs.values() if run.errors]
-        found = Findings(f for run in runs for f in find(self.catch_up(run.recent)))
+        found = Findings(f for run in runs for f in find(self.catch_up(run.recent), is_final=False))
         errors = Findings(f for f in found if f.severity == "error") or self.errors()
         return NumericsError(errors, next(filter(None, (r.way_back() for r in runs)), _NO_WAY_BACK))
 
@@ -177,15 +245,15 @@ class Pipeline:
     def ignore(self, numbers: Set[int]) -> None:
         self.catch_up(lambda: self._ignored.update(numbers))
 
-    def heed(self, numbers: Set[int]) -> None:
+    def stop_ignoring(self, numbers: Set[int]) -> None:
         """These runs go on from where they were when they were ignored."""
 
-        def heed() -> None:
+        def go_on() -> None:
             self._ignored -= numbers
             for (replica, (ring, _)), number in itertools.product(self._rings.items(), numbers):
                 ring.set_step(number, self._run(number).next_step(replica))
 
-        self.catch_up(heed)
+        self.catch_up(go_on)
 
     def level(self, number: int) -> None:
         """For a run that moves to other devices, whose rings have not counted its steps."""
@@ -244,6 +312,7 @@ class Pipeline:
     def _run(self, number: int) -> LiveRun:
         if number not in self.runs:
             run = LiveRun(self.options, self._sites, number, self._warn)
+            run.about |= {"target": self.target, "job": jobs.current(self.options.logdir)}
             self.runs = {**self.runs, number: run}
         return self.runs[number]
 
@@ -273,6 +342,7 @@ class Pipeline:
                     for steps in assembler.feed(taken, is_settled=is_settled and is_last):
                         for number in sorted(set(steps.runs.tolist()) - self._ignored):
                             self._run(number).add(replica, steps, steps.runs == number)
+                            self._latest_run = number
 
     def _review(self, *, everything: bool) -> None:
         with self._warn.on_failure("look for errors"):
@@ -310,6 +380,8 @@ class Pipeline:
             for ring, _ in rings.values():
                 ring.close()
         self._review(everything=True)
+        if (error := jobs.uncaught()) is not self._earlier_exception and error is not None:
+            self.note_death(error)
         self._follow(is_last=True)
         with self._warn.on_failure("write the last records"):
             for run in self.runs.values():

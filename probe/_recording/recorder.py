@@ -95,7 +95,7 @@ class Recorder:
             yield
         finally:
             self._here.is_ignoring = False
-            self.pipeline.heed(runs)
+            self.pipeline.stop_ignoring(runs)
 
     def count_afresh(self) -> collections.Counter[int]:
         """Gives a count of the steps that this thread launches from now on, for each run."""

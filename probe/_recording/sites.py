@@ -16,7 +16,7 @@ from probe._storage.writer import SeriesKey
 TAG = np.dtype(
     [
         ("series", np.int64),
-        ("lane", np.int32),
+        ("queue", np.int32),
         ("ends_run", np.int32),  # NO_RUN for a record
         ("flags", np.uint8),  # of the step that it ends
         ("is_gradient", bool),
@@ -55,15 +55,15 @@ class RunInfo:
 class Sites:
     """Steps add to it from any thread, and the drain thread reads it. Nothing is taken out.
 
-    A lane is a sequence of steps that follow each other: rows go to the next step to end in theirs.
+    A step queue holds steps that follow each other: rows go to the next step to end in theirs.
     """
 
     def __init__(self) -> None:
         self.series: list[SeriesKey] = []
         self.runs: list[RunInfo] = []
         self.tags = np.zeros(0, TAG)
-        self.lane_threads: list[int] = [0]
-        """Lanes that were last run by one thread count as one."""
+        self.queue_threads: list[int] = [0]
+        """Queues that were last run by one thread count as one."""
         self.has_late_rows = False
         """Whether rows may follow the end of their step, as weights follow their gradients."""
         self._numbers: dict[SeriesKey, int] = {}
@@ -75,10 +75,10 @@ class Sites:
             self.runs.append(info)
             return len(self.runs) - 1
 
-    def new_lane(self, thread: int) -> int:
+    def new_queue(self, thread: int) -> int:
         with self._lock:
-            self.lane_threads.append(thread)
-            return len(self.lane_threads) - 1
+            self.queue_threads.append(thread)
+            return len(self.queue_threads) - 1
 
     def number(self, key: SeriesKey) -> int:
         if key not in self._numbers:
@@ -87,14 +87,14 @@ class Sites:
                 self._numbers.setdefault(key, len(self.series) - 1)
         return self._numbers[key]
 
-    def new_tap(self, series: int, lane: int, run: int) -> Site:
-        return self.new_part([series], lane, run, follows_end=False)
+    def new_tap(self, series: int, queue: int, run: int) -> Site:
+        return self.new_part([series], queue, run, follows_end=False)
 
     def new_part(
-        self, series: Sequence[int], lane: int, run: int, follows_end: bool, is_last: bool = True
+        self, series: Sequence[int], queue: int, run: int, follows_end: bool, is_last: bool = True
     ) -> Site:
         """For tensors that are not gradients. `is_last` unless its step will get more."""
-        tags = self._records(series, lane)
+        tags = self._records(series, queue)
         tags["follows_end"], tags["completes"][-1:] = follows_end, follows_end and is_last
         self.has_late_rows |= follows_end
         return Site(self._add(tags), len(tags), run, False, follows_end)
@@ -103,20 +103,25 @@ class Sites:
         self,
         series: Sequence[int],
         may_be_absent: Sequence[bool],
-        lane: int,
+        queue: int,
         run: int,
         flags: int,
         loss_share: float = 1.0,
     ) -> Site:
         """A run's loss is the sum of its replicas', each multiplied by its `loss_share`."""
-        records, end = self._records(series, lane), np.zeros(1, TAG)
+        records, end = self._records(series, queue), np.zeros(1, TAG)
         records["may_be_absent"] = may_be_absent
-        end["lane"], end["ends_run"], end["flags"], end["loss_share"] = lane, run, flags, loss_share
+        end["queue"], end["ends_run"], end["flags"], end["loss_share"] = (
+            queue,
+            run,
+            flags,
+            loss_share,
+        )
         return Site(self._add(np.concatenate([records, end])), len(records), run, True)
 
-    def _records(self, series: Sequence[int], lane: int) -> np.ndarray:
+    def _records(self, series: Sequence[int], queue: int) -> np.ndarray:
         tags, names = np.zeros(len(series), TAG), [str(self.series[n][0]) for n in series]
-        tags["series"], tags["lane"], tags["ends_run"] = series, lane, NO_RUN
+        tags["series"], tags["queue"], tags["ends_run"] = series, queue, NO_RUN
         tags["is_gradient"] = [role_of(name) is Role.GRADIENT for name in names]
         tags["is_state"] = [role_of(name) in STATE for name in names]
         tags["is_part"], tags["is_total"] = ([n == each for n in names] for each in (PARTS, TOTAL))

@@ -28,6 +28,7 @@ def report_fields(report: Report) -> dict[str, Any]:
     ends = [0, -1] if len(run.steps) else []
     return {
         "findings": [{key: getattr(f, key) for key in _FINDING_FIELDS} for f in report.findings],
+        "checked": report.findings.checked,
         "label": run.label,
         "target": run.target,
         "steps": len(run.steps),

@@ -34,6 +34,10 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str)
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) < _MOST)
+
+
 def _list_of(check: Check) -> Check:
     return lambda value: isinstance(value, list) and all(map(check, value))
 
@@ -84,11 +88,21 @@ _NOTES: dict[str, Check] = {
 _ABOUT: dict[str, Check] = {
     "target": _one_of(*TARGETS),
     "label": _is_text,
+    "job": _is_text,
+    "first_step": _whole(_MOST),
+    "optimizer": _object_of(
+        {},
+        kind=_is_text,
+        **dict.fromkeys(("learning_rate", "last_learning_rate", "epsilon", "beta_2"), _is_number),
+        weight_size=_is_number,
+    ),
+    "ops_are_measured": _one_of(True, False),
     "framework": _is_text,
     "compute_dtype": _optional(_is_text),
     "scale_is_measured": _one_of(True, False),
     "layers": _list_of(_tuple_of(_is_text, _is_text)),
     "clips_gradients": _one_of(True, False),
+    "replicas_are_copies": _one_of(True, False),
     "replicas_are_shards": _one_of(True, False),
     "replica": _whole(MOST_REPLICAS),
     "replicas": _whole(MOST_REPLICAS + 1),

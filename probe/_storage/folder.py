@@ -69,10 +69,12 @@ def next_run_number(logdir: Path) -> int:
 def _new_run(logdir: Path, replica: int, job: str | None) -> Path:
     logdir.mkdir(parents=True, exist_ok=True)
     while True:
+        # First, so that a worker that makes the run meanwhile is either seen or collided with.
+        number = next_run_number(logdir)
         same_job = [run for _, run_job, run in _numbered_runs(logdir) if job and run_job == job]
         if same_job and _awaits(same_job[-1], replica):
             return same_job[-1]
-        run = logdir / (f"run-{next_run_number(logdir):04d}" + (f"-{job}" if job else ""))
+        run = logdir / (f"run-{number:04d}" + (f"-{job}" if job else ""))
         with contextlib.suppress(FileExistsError):  # another process was quicker
             run.mkdir()
             return run

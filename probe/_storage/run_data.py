@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,10 @@ class RunData:
     """By probe's own loss scaler, for which no scale is odd."""
     layer_paths: dict[str, str]
     """The whole path of each tapped layer, by the end of it that names its tensors."""
+    job: str
+    """The same for runs that trained side by side. Empty if that is not known."""
+    optimizer: dict[str, Any]
+    """Its settings before the first step, as far as they are known."""
     has_loss: np.ndarray
     optimizer_skips: np.ndarray
     """True where the optimizer is one that skips a non-finite step."""
@@ -37,7 +42,8 @@ class RunData:
     """A row for each of `replicas`; one for all, where they are the shards of one program."""
 
     def __init__(self, streams: Sequence[Stream]) -> None:
-        self.streams = sorted(streams, key=_replica_of)
+        """A replica of a resumed job has several streams, the newest first."""
+        self.streams = sorted(streams, key=replica_of)
         about = collections.ChainMap(*(stream.about for stream in self.streams))
         self.target = about.get("target", "float16")
         self.label = about.get("label", "")
@@ -46,11 +52,17 @@ class RunData:
         self.scale_is_measured = about.get("scale_is_measured", False)
         self.layer_paths = dict(about.get("layers", ()))
         self.clips_gradients = about.get("clips_gradients", False)
-        self.replicas = [_replica_of(stream) for stream in self.streams]
-        self.dropped = max(stream.dropped for stream in self.streams)
+        self.job = about.get("job", "")
+        self.first_step = about.get("first_step", 0)
+        self.optimizer = about.get("optimizer", {})
+        self.ops_are_measured = about.get("ops_are_measured", False)
+        self.replicas = sorted(set(map(replica_of, self.streams)))
+        self.dropped = max(sum(s.dropped for s in self.streams_of(r)) for r in self.replicas)
         self.has_norms = all(stream.version >= 2 for stream in self.streams)
         self.is_unfinished = any(stream.is_unfinished for stream in self.streams)
-        self.missing_replicas = [r for stream in self.streams for r in stream.missing_replicas]
+        self._are_copies = about.get("replicas_are_copies", False)
+        missing = {replica for stream in self.streams for replica in stream.missing_replicas}
+        self.missing_replicas = [] if self._are_copies else sorted(missing)
 
         self._series: dict[str, list[tuple[int, int, str | None]]] = {}
         for index, stream in enumerate(self.streams):
@@ -67,16 +79,17 @@ class RunData:
         count = len(self.steps)
         self.loss, self.loss_scale = np.zeros(count), np.ones(count)
         first_flags, any_flags = np.zeros((2, count), np.uint8)
-        self.nonfinite_by_replica = np.zeros((len(tables), count), bool)
-        for marks, table, at in zip(
-            self.nonfinite_by_replica, tables, self._positions, strict=True
-        ):
+        self.nonfinite_by_replica = np.zeros((len(self.replicas), count), bool)
+        for stream, table, at in zip(self.streams, tables, self._positions, strict=True):
+            marks = self.nonfinite_by_replica[self.replicas.index(replica_of(stream))]
             marks[at] = table["flags"] & chunks.NONFINITE_GRADIENT != 0
         for table, at in zip(tables[::-1], self._positions[::-1], strict=True):
             with np.errstate(invalid="ignore"):
                 self.loss[at] += table["loss"]
             self.loss_scale[at], first_flags[at] = table["loss_scale"], table["flags"]
             any_flags[at] |= table["flags"]
+        if self._are_copies:
+            self.loss /= self._copies()
         self.nonfinite_gradient = np.asarray(self.nonfinite_by_replica.any(axis=0))
         if are_shards:
             self.nonfinite_by_replica, first_flags = self.nonfinite_gradient[None], any_flags
@@ -89,6 +102,9 @@ class RunData:
         backed_off = (np.diff(self.steps) == 1) & (self.loss_scale[1:] < self.loss_scale[:-1])
         skipped[:-1] |= backed_off & self.nonfinite_gradient[:-1]
         self.applied = ~skipped
+
+    def streams_of(self, replica: int) -> list[Stream]:
+        return [stream for stream in self.streams if replica_of(stream) == replica]
 
     def __getitem__(self, name: str) -> History:
         return self.track(name).history()
@@ -107,13 +123,21 @@ class RunData:
         """The norm of the replicas' summed gradient, over that of their gradients side by side."""
         if PARTS not in self or TOTAL not in self:
             return np.ones(len(self.steps))
-        totals, copies = self.track(TOTAL).norm, np.zeros(len(self.steps))
+        return record.summing_factor(self.track(PARTS).norm, self.track(TOTAL).norm, self._copies())
+
+    def _copies(self) -> np.ndarray:
+        """How many replicas have each step."""
+        copies = np.zeros(len(self.steps))
         for positions in self._positions:
             copies[positions] += 1
-        return record.summing_factor(self.track(PARTS).norm, totals, copies)
+        return copies
 
     def _parts(self, name: str) -> Iterator[Track]:
-        for index, number, dtype in self._series[name]:
+        series = self._series[name]
+        if self._are_copies and not role_of(name).is_tapped:
+            first = replica_of(self.streams[series[0][0]])
+            series = [each for each in series if replica_of(self.streams[each[0]]) == first]
+        for index, number, dtype in series:
             if dtype is not None:
                 columns, code = self.streams[index].records(number), dtype_code(dtype, name)
                 yield track_of(len(self.steps), self._positions[index], columns, code)
@@ -123,7 +147,7 @@ class RunData:
         marked = np.append(0, np.cumsum(wanted))
         streams = []
         for stream, positions in zip(self.streams, self._positions, strict=True):
-            edges = stream.chunk_edges()
+            edges = np.unique(np.minimum(stream.chunk_edges(), len(positions)))
             has_some = marked[positions[edges[1:] - 1] + 1] > marked[positions[edges[:-1]]]
             kept = list(itertools.compress(stream.chunks, has_some))
             streams.append(dataclasses.replace(stream, chunks=kept))
@@ -147,5 +171,5 @@ class RunData:
         return [damage for stream in self.streams for damage in stream.damage]
 
 
-def _replica_of(stream: Stream) -> int:
+def replica_of(stream: Stream) -> int:
     return stream.about.get("replica", 0)

@@ -32,6 +32,8 @@ class Stream:
     """Its log has no end mark."""
     missing_replicas: list[int] = field(default_factory=list)
     """Those of the same run that its folder has no step of."""
+    until: int | None = None
+    """The step from which the job was resumed. This stream's steps from there on are left out."""
 
     def take_notes(self, notes: dict[str, Any]) -> None:
         self.about.update(notes.get("about", {}))
@@ -40,10 +42,11 @@ class Stream:
         self.dropped = max(self.dropped + notes.get("dropped", 0), notes.get("dropped_so_far", 0))
 
     def step_table(self) -> np.ndarray:
-        return np.frombuffer(b"".join(chunk.step_table for chunk in self.chunks), chunks.STEP)
+        table = np.frombuffer(b"".join(chunk.step_table for chunk in self.chunks), chunks.STEP)
+        return table if self.until is None else table[: np.searchsorted(table["step"], self.until)]
 
     def chunk_edges(self) -> np.ndarray:
-        """The position of each chunk's first step in `step_table()`, and then its length."""
+        """The position of each chunk's first step among all, and then how many there are."""
         return np.cumsum([0, *(chunk.steps for chunk in self.chunks)])
 
     def records(self, series: int) -> Columns:
@@ -66,7 +69,10 @@ class Stream:
             where = self.chunks[0].source.name
             raise ImpossibleContents(where, f"it has an impossible record of {name!r}") from None
         fields = fields.reshape(record.WIDTH - record.BINS, len(present))
-        return Columns(present.view(bool), fields, *histograms)
+        columns = Columns(present.view(bool), fields, *histograms)
+        if self.until is None:
+            return columns
+        return columns.only(np.arange(len(present)) < len(self.step_table()))
 
     def report(self, damage: str) -> None:
         if damage not in self.damage:

@@ -23,6 +23,11 @@ class Columns(NamedTuple):
     bins: np.ndarray
     counts: np.ndarray
 
+    def only(self, kept: np.ndarray) -> Columns:
+        present, fields, first_bin, bins, counts = self
+        counts = counts[np.repeat(kept, bins)]
+        return Columns(present[kept], fields[:, kept], first_bin[kept], bins[kept], counts)
+
 
 class _Histograms(NamedTuple):
     positions: np.ndarray
@@ -67,7 +72,7 @@ class Track(Measures):
 def track_of(steps: int, positions: np.ndarray, columns: Columns, dtype: int) -> Track:
     """`positions` are ascending indices into `steps` steps, one for each entry of `columns`."""
     if not (stands := np.diff(positions, append=steps) > 0).all():  # a step was restated
-        positions, columns = positions[stands], _only(stands, columns)
+        positions, columns = positions[stands], columns.only(stands)
     present, fields = columns.present, columns.fields
     if len(positions) < steps:
         present, fields = np.zeros(steps, bool), np.zeros((len(fields), steps), np.int64)
@@ -81,12 +86,6 @@ def track_of(steps: int, positions: np.ndarray, columns: Columns, dtype: int) ->
         present=present,
         _histograms=(_Histograms(positions, columns.first_bin, columns.bins, columns.counts),),
     )
-
-
-def _only(kept: np.ndarray, columns: Columns) -> Columns:
-    present, fields, first_bin, bins, counts = columns
-    counts = counts[np.repeat(kept, bins)]
-    return Columns(present[kept], fields[:, kept], first_bin[kept], bins[kept], counts)
 
 
 def merge_tracks(tracks: Sequence[Track], steps: int) -> Track:

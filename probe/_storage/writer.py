@@ -81,7 +81,7 @@ class StreamWriter:
         self._is_index_stale = True
 
     def describe(self, about: dict[str, Any]) -> None:
-        self._is_index_stale |= bool(about.items() - self._summary.about.items())
+        self._is_index_stale |= self._summary.about | about != self._summary.about
         self._summary.about.update(about)
 
     def is_due(self) -> bool:

@@ -15,6 +15,7 @@ from probe._core.frameworks import TENSORFLOW
 from probe._core.patching import Patches, unconverted
 from probe._core.roles import PARTS, TOTAL
 from probe._keras import keras_parts
+from probe._recording import description
 from probe._recording.instrument import Instrument, Interception, Method
 from probe._recording.names import name_gradients
 from probe._recording.options import Options
@@ -59,7 +60,9 @@ class TensorFlowInstrument(Instrument):
         routes.requested()
         super().__init__(model, options, **settings)
         follows = self.follows_optimizers
-        self._passes = Passes(self._discard_taps)
+        self._passes = Passes(self._discard_taps, self._before_pass)
+        self._has_seen_a_pass = False
+        self._introduced: set[int] = set()
         self._writer = Writer(
             self.recorder,
             self.rows_per_step(),
@@ -137,7 +140,29 @@ class TensorFlowInstrument(Instrument):
         named = dense_gradients(name_gradients(gradients, listed, self.names[run], owner))
         loss = None if loss is None else check_loss(loss)
         loss_scale = None if loss_scale is None else check_loss_scale(loss_scale)
+        if not self._has_seen_a_pass and not self.is_tracing():
+            self._before_pass()
         return functools.partial(self.end_step, run, named, self.optimizer, loss, loss_scale)
+
+    def _before_pass(self) -> None:
+        """A checkpoint may be restored at any time until the first step."""
+        self._has_seen_a_pass = True
+        if self.optimizer is not None and not self.recorder.steps_launched:
+            variables = getattr(self.model, "trainable_variables", ())
+            description.start(self.recorder, self.recorder.tap_run, self.optimizer, variables)
+
+    def introduce(self, run: int, optimizer: Any, variables: Sequence[Any]) -> None:
+        """Before each update by an optimizer that it follows."""
+        if run in self._introduced or self._target(ends_step=False) is not self:
+            return
+        self._introduced.add(run)
+        with self.warn.on_failure("name the run"), tf.init_scope():
+            models = owners.models_of(variables) if self.model is None else [self.model]
+            description.name_run(self.recorder, run, optimizer, models, variables)
+            description.start(self.recorder, run, optimizer, variables)
+            if self.model is None and models:
+                dtype, clips = keras_parts.compute_dtype(models[0]), keras_parts.clips(optimizer)
+                self.recorder.describe(run, compute_dtype=dtype, clips_gradients=clips)
 
     def end_step(
         self,

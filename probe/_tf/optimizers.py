@@ -31,6 +31,8 @@ class Runs(Protocol):
 
     def run_for(self, optimizer: Any) -> int: ...
 
+    def introduce(self, run: int, optimizer: Any, variables: Sequence[Any]) -> None: ...
+
     def end_step(
         self,
         run: int,
@@ -170,6 +172,7 @@ class OptimizerWatch:
                     scale = 1.0
             loss = _take_loss(caller, variables)
             run = owner.run_for(optimizer)
+            owner.introduce(run, optimizer, variables)
             given = name_gradients(gradients, variables, owner.names[run], "the optimizer's list")
             named = dense_gradients(given)
         if named is not None:

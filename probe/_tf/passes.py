@@ -38,7 +38,8 @@ class Passes:
     catches the exception may still go on to record it.
     """
 
-    def __init__(self, discard_taps: Callable[[], None]) -> None:
+    def __init__(self, discard_taps: Callable[[], None], on_pass: Callable[[], None]) -> None:
+        self._on_pass = on_pass
         self.has_taps = False
         self._orders: dict[int, _Order] = collections.defaultdict(_Order)
         self._discard_taps = discard_taps
@@ -56,6 +57,7 @@ class Passes:
         return graph in self._with_own_tape
 
     def before_pass(self) -> None:
+        self._on_pass()
         step = self._step
         if not self.has_taps or graphs.tape_is_recording():
             return

@@ -32,9 +32,9 @@ _NAN = float("nan")  # one object, so that a cache finds it again
 
 @dataclass(eq=False)
 class _Program:
-    """What records in one traced function, or eagerly in one lane. Its sites live while it does."""
+    """What records in one traced function, or eagerly on one thread. Its sites last as long."""
 
-    lane: int
+    queue: int
     sites: dict[Hashable, Site] = field(default_factory=dict)
     waiting_for_run: list[tuple[DeviceRing, Site]] = field(default_factory=list)
     steps: collections.Counter[int] = field(default_factory=collections.Counter)
@@ -82,7 +82,7 @@ class Writer:
             series = self.sites.number((name, tensor.dtype.name))
             key = (replica, series, run)
             if key not in program.sites:
-                program.sites[key] = self.sites.new_tap(series, program.lane, run)
+                program.sites[key] = self.sites.new_tap(series, program.queue, run)
                 if run == NO_RUN and not tf.executing_eagerly():
                     program.waiting_for_run.append((ring, program.sites[key]))
             with _scope(ring):
@@ -109,7 +109,7 @@ class Writer:
             replicas = tf.distribute.get_strategy().num_replicas_in_sync
             self._recorder.begin(run, replica, replicas, graphs.cluster())
             program.sites[key] = self.sites.new_step_end(
-                series, may_be_absent, program.lane, run, flags
+                series, may_be_absent, program.queue, run, flags
             )
         while program.waiting_for_run:
             tapped_ring, site = program.waiting_for_run.pop()
@@ -138,7 +138,7 @@ class Writer:
         key = (replica, series, run, follows_end)
         if key not in program.sites:
             program.sites[key] = self.sites.new_part(
-                series, program.lane, run, follows_end, is_last
+                series, program.queue, run, follows_end, is_last
             )
         with _scope(ring):
             ring.writer()(program.sites[key], [tensor for _, tensor in named], [])
@@ -155,7 +155,7 @@ class Writer:
             series = tuple(self.sites.number((name, v.dtype.name)) for name, v in variables)
             key = (replica, series, run, follows_end)
             if key not in program.sites:
-                program.sites[key] = self.sites.new_part(series, program.lane, run, follows_end)
+                program.sites[key] = self.sites.new_part(series, program.queue, run, follows_end)
             return program.sites[key]
 
         def here(variables: Variables) -> dict[str, Resource]:
@@ -216,16 +216,16 @@ class Writer:
         graph, thread = graphs.function_graph(), self.thread()
         if graph is None:
             if thread not in self._eager:
-                self._eager[thread] = _Program(self.sites.new_lane(thread))
+                self._eager[thread] = _Program(self.sites.new_queue(thread))
             return self._eager[thread]
         if graph not in self._traced:
-            program = self._traced[graph] = _Program(self.sites.new_lane(thread))
+            program = self._traced[graph] = _Program(self.sites.new_queue(thread))
             graphs.before_each_call(graph, lambda: self._launch(program), saving.keep_out)
         return self._traced[graph]
 
     def _launch(self, program: _Program) -> None:
         if (pipeline := self._recorder.open_pipeline) and not self._recorder.is_ignoring:
-            self.sites.lane_threads[program.lane] = self.thread()
+            self.sites.queue_threads[program.queue] = self.thread()
             self._before_step()
             pipeline.before_launch()
             self._recorder.count(program.steps)

@@ -54,7 +54,7 @@ def test_a_fixed_failure_is_healthy(name):
 def test_a_healthy_model_is_told_so(architecture, policy):
     steps = 1000 if architecture == "mlp" else 150
     run = record(healthy(architecture, policy, steps), activations=True, weights=True)
-    assert str(run.findings()) == "No numerical problem found."
+    assert str(run.findings()).startswith("No numerical problem found.")
     assert_never_an_error(run)
 
 
@@ -67,7 +67,7 @@ def test_a_healthy_model_is_told_so(architecture, policy):
         ("deeponet_batch_656", "fixed", []),
         ("logits_as_probs", "fixed", []),
         ("nan_custom_loop", "broken", [("error", "non-finite")]),
-        ("nan_custom_loop", "broken_sgd", [("error", "non-finite")]),
+        ("nan_custom_loop", "broken_sgd", [("error", "divergence")]),
         ("nan_custom_loop", "fixed", []),
         ("slow_mixed_cnn", "cut_gradient", [("warning", "no-gradient")]),
         ("slow_mixed_cnn", "fixed", []),

@@ -74,7 +74,7 @@ def test_the_model_is_as_it_was_afterwards(k, tmp_path):
     fit(model)
     assert len(callback.history().steps) == 12
     fit(model, callback, epochs=1)
-    assert callback.history().steps.tolist() == list(range(18))
+    assert callback.history().steps.tolist() == list(range(12, 30))
 
     model.save(tmp_path / "model.keras")
     assert weight_bytes(k.models.load_model(tmp_path / "model.keras")) == weight_bytes(model)

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 import probe
-from probe._attach.catching import inquest, journal
+from probe._attach.catching import investigation, journal
 from tests.processes import python
 from tests.training import MODES, compiled, data, tape_step
 
@@ -22,7 +22,7 @@ def replays(monkeypatch):
     """Stands in for the replay, which has its own tests. Gives the steps that it was asked for."""
     asked = []
     monkeypatch.setattr(
-        inquest, "explain_recorded", lambda *_, at_step, **more: asked.append(at_step) or []
+        investigation, "explain_recorded", lambda *_, at_step, **more: asked.append(at_step) or []
     )
     return asked
 
@@ -131,14 +131,14 @@ def test_the_step_that_ruined_the_weights_is_blamed_and_not_the_next(snapshots, 
 
 
 def test_a_healthy_run_is_checked_twice_and_keeps_little(replays, monkeypatch, tmp_path):
-    monkeypatch.setattr(inquest, "_REVIEW_ENTRIES", 20)
+    monkeypatch.setattr(investigation, "_REVIEW_ENTRIES", 20)
     model, longest = new_model(), 0
     with probe.Probe(model, model.optimizer, logdir=tmp_path) as watcher:
         step = watcher.watch(tf.function(tape_step(model, model.optimizer, watcher)))
         for _ in range(300):
             step(*data())
             watcher._session.pipeline.catch_up(lambda: None)
-            (kept,) = watcher._catcher._inquests.values()
+            (kept,) = watcher._catcher._investigations.values()
             longest = max(longest, len(kept.step.journal.entries))
     assert (replays, probe.load(tmp_path).failure) == ([0, 299], None)
     assert longest < 120

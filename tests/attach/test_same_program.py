@@ -89,7 +89,7 @@ def test_each_callback_gets_its_own_options_from_one_trace(k):
     for group in (callbacks[:1], [], callbacks[1:], callbacks[:1]):
         model.fit(x, y * 1e7, batch_size=8, verbose=0, callbacks=group)
     runs = [callback.history() for callback in callbacks]
-    assert [run.steps.tolist() for run in runs] == [list(range(8)), [10, 12], [0, 1, 2, 3]]
+    assert [run.steps.tolist() for run in runs] == [list(range(8)), [10, 12], [8, 9, 10, 11]]
     assert [run[run.names[-2]].overflow.any() for run in runs] == [True, False, True]
 
 

@@ -17,7 +17,7 @@ import tensorflow as tf
 import tf_keras
 
 import probe
-from probe._attach.catching import inquest, journal, store
+from probe._attach.catching import investigation, journal, store
 from probe._failure import Failure
 from probe._storage import failure
 from probe._tf import owners
@@ -59,7 +59,7 @@ class Masked(tf.experimental.ExtensionType):
 
 @pytest.fixture(autouse=True)
 def no_replays(monkeypatch):
-    monkeypatch.setattr(inquest.Inquest, "_explained", lambda *_: [])
+    monkeypatch.setattr(investigation.Investigation, "_explained", lambda *_: [])
 
 
 def stored(*batch):

@@ -43,7 +43,7 @@ def test_the_same_harm_at_the_same_step_becomes_one_finding(nan_from_60, step):
     assert (merged.kind, merged.where, merged.step) == (
         "overflow",
         "layer a, op Exp",
-        min(step, 60),
+        60,
     )
     assert (merged.cause, merged.remedy) == (cause.cause, cause.remedy)
 

@@ -67,7 +67,7 @@ def test_reusing_a_folder_never_overwrites_and_can_continue_the_steps(tmp_path):
     record(tmp_path)
     record(tmp_path, 2, first_step=probe.load(tmp_path).steps[-1] + 1)
     assert [run.steps.tolist() for run in probe.runs(tmp_path)] == [[0, 1, 2], [3, 4]]
-    assert probe.load(tmp_path).steps.tolist() == [3, 4]
+    assert probe.load(tmp_path).steps.tolist() == [0, 1, 2, 3, 4]
     assert probe.load(tmp_path / "run-0000").steps.tolist() == [0, 1, 2]
 
 

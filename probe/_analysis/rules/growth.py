@@ -5,31 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from probe._analysis import names
-from probe._analysis.divergence import LOWER_THE_RATE, divergence_before
 from probe._analysis.survey import Survey, Tensor
 from probe._analysis.trend import Climb
 from probe._core.roles import Role, is_scaled, role_of
 from probe._core.text import counted, number
 from probe._findings.finding import Finding, diagnosis
-from probe._findings.parts import Cause, Harm, Symptom
+from probe._findings.parts import Harm, Symptom
 
 
 def growth(survey: Survey) -> Iterator[Finding]:
     if survey.failure:
         return
     climbing = [(t, t.climb) for t in survey.tensors if t.climb and _stands_out(survey, t, t.climb)]
-    if diverging := divergence_before(survey.run, survey.step(-1)):
-        symptom = Symptom(Harm.GROWTH, "", diverging.start)
-        yield diagnosis(
-            "warning",
-            "divergence",
-            Cause(stage="the loss"),
-            diverging.account,
-            LOWER_THE_RATE,
-            symptom=symptom,
-            step=diverging.start,
-        )
-    elif climbing:
+    if climbing:
         tensor, climb = max(climbing, key=lambda c: (_upstream(c[0].name), c[1].high))
         yield _climbing(survey, tensor, climb, len(climbing) - 1)
     elif survey.is_prediction:

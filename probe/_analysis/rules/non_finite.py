@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from probe._analysis.divergence import LOWER_THE_RATE, divergence_before
+from probe._analysis import names
 from probe._analysis.failure import Failure, bad_losses
 from probe._analysis.origin import FirstSpoilt, nonfinite_origin
 from probe._analysis.reading import stretches
@@ -18,12 +18,13 @@ from probe._findings.finding import Finding, diagnosis, sentences
 from probe._findings.parts import Cause, Harm, Symptom
 
 _HALVES = ("float16", "bfloat16")
+_SKIPS_READ = 256
 
 
 def non_finite(survey: Survey) -> Iterator[Finding]:
     if survey.failure:
         yield _failure(survey, survey.failure)
-    elif finding := _passing_loss(survey) or _passing_activation(survey):
+    elif finding := _passing_loss(survey) or _passing_activation(survey) or _hidden_input(survey):
         yield finding
 
 
@@ -38,13 +39,10 @@ def _failure(survey: Survey, failure: Failure) -> Finding:
             f"Gradients overflowed on {Cause(replicas=cause.replicas)} only, at step {step:,}. "
             "The loss scaler did not skip that step, so the overflow reached the weights."
         )
-        fix = (
-            "use probe.LossScaleOptimizer, which checks every replica, or all-reduce the gradients "
-            "before the optimizer checks them. Keras 3's scaler may check only replica 0."
-        )
+        fix = survey.say.check_replicas
         return diagnosis("error", "replica-overflow", cause, message, fix, step=step)
 
-    is_forward = bool(origin and origin.is_forward) or bad_losses(run)[failure.telling]
+    is_forward = _is_forward(survey, failure.telling)
     kind, fix = "non-finite", _fix(survey, origin, run.loss[failure.telling])
     seen = [
         _what(survey, failure, origin, is_forward),
@@ -80,8 +78,6 @@ def _failure(survey: Survey, failure: Failure) -> Finding:
             f"{origin.tensor.name} had climbed from {number(climb.low)} at step "
             f"{survey.step(climb.start):,} to {number(climb.high)}."
         )
-    if diverging := divergence_before(run, step):
-        why, fix = [diverging.account, *why], LOWER_THE_RATE
     symptom = _symptom(survey, sentences(*seen), failure.onset, len(run.steps) - 1)
     return diagnosis("error", kind, cause, sentences(*why), fix, symptom=symptom, step=step)
 
@@ -105,15 +101,21 @@ def _recurrence(survey: Survey, marks: np.ndarray, onset: int) -> str:
 
 def _what(survey: Survey, failure: Failure, origin: FirstSpoilt | None, is_forward: bool) -> str:
     step, loss = survey.step(failure.onset), survey.run.loss[failure.telling]
-    if origin is None:
+    if origin is None or (is_forward and not _is_forward(survey, failure.onset)):
         return f"Gradients went non-finite at step {step:,}."
     if origin.is_forward:
         return f"The forward pass went non-finite at step {step:,}."
     if is_forward:
-        return f"The loss went to {_spelt(loss)} at step {step:,}, and the gradients with it."
+        spelt = _spelt(survey.run.loss[failure.onset])
+        return f"The loss went to {spelt} at step {step:,}, and the gradients with it."
     if np.isfinite(loss):
         return f"Gradients went non-finite at step {step:,}, with a finite loss."
     return f"Gradients went non-finite at step {step:,}. No loss was recorded."
+
+
+def _is_forward(survey: Survey, index: int) -> bool:
+    origin = nonfinite_origin(survey, index)
+    return bool((origin and origin.is_forward) or bad_losses(survey.run)[index])
 
 
 def _first_in(origin: FirstSpoilt, index: int) -> str:
@@ -195,6 +197,34 @@ def _passing_activation(survey: Survey) -> Finding | None:
         symptom=_symptom(survey, seen, index, index),
         step=step,
     )
+
+
+def _hidden_input(survey: Survey) -> Finding | None:
+    """A layer's input was inf or NaN, and a ReLU kept that from the loss.
+
+    Its weight's gradient is then inf times zero. Too high a scale would spoil its bias's too, or
+    give an inf somewhere.
+    """
+    run, gradients = survey.run, survey.of_role(Role.GRADIENT)
+    layer_of = names.layers([tensor.name for tensor in gradients])
+    worked = np.maximum.accumulate(np.where(run.nonfinite_gradient, 0, run.loss_scale))
+    for index in np.flatnonzero(run.nonfinite_gradient & np.isfinite(run.loss))[:_SKIPS_READ]:
+        spoilt = [tensor.name for tensor in gradients if tensor.nans[index]]
+        if len(spoilt) != 1 or names.is_bias(spoilt[0]) or _only_overflowed(survey, index):
+            continue
+        has_bias = any(names.is_bias(n) and layer_of[n] == layer_of[spoilt[0]] for n in layer_of)
+        if has_bias or (len(gradients) > 1 and worked[index] >= run.loss_scale[index]):
+            step = survey.step(index)
+            seen = f"{spoilt[0]} alone held NaN at step {step:,}, with a finite loss."
+            why = (
+                "No loss scale does that. The layer's input held inf or NaN, as when it overflows "
+                f"{survey.format.name}, and a ReLU hid that from the loss."
+            )
+            fix = f"normalise or clip that step's inputs. {survey.say.find_nan}"
+            cause, symptom = names.place(spoilt[0]), _symptom(survey, seen, index, index)
+            kind = "non-finite-activation"
+            return diagnosis("warning", kind, cause, why, fix, symptom=symptom, step=step)
+    return None
 
 
 def _spelt(loss: float) -> str:

@@ -39,8 +39,8 @@ def _falling(survey: Survey) -> Finding | None:
         return None
     first = top + int(np.argmax(bad[top:]))
     message = (
-        f"The loss scale is collapsing: it fell from {number(scale[top])} at step "
-        f"{survey.step(top):,} to {number(scale[-1])}, as gradients kept going non-finite."
+        f"The loss scale is collapsing: it fell from {number(scale[first])} at step "
+        f"{survey.step(first):,} to {number(scale[-1])}, as gradients kept going non-finite."
     )
     fix = "lower the learning rate if the gradients are growing."
     fix = sentences(fix, survey.say.find_nan, survey.say.better_scaler)
@@ -62,7 +62,7 @@ def _frequent(survey: Survey) -> Finding | None:
         return None
     message = (
         f"Gradients were non-finite in {len(skipped):,} of {counted(len(bad) - settled, 'step')} "
-        f"({share:.0%}), and those steps are lost."
+        f"({share:.0%}), from step {survey.step(skipped[0]):,}, and those steps are lost."
     )
     fix = sentences(
         f"let the scale grow less often ({survey.say.growth_option}), or lower it if it is fixed.",

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from probe._analysis import names
-from probe._analysis.divergence import divergence_before
 from probe._analysis.survey import Survey
 from probe._analysis.thresholds import (
     FAST_PACE,
@@ -24,7 +23,7 @@ from probe._findings.finding import Finding, diagnosis
 
 
 def uneven(survey: Survey) -> Iterator[Finding]:
-    if not (survey.failure or divergence_before(survey.run, survey.step(-1))):
+    if not survey.failure:
         yield from _spike(survey)
         yield from _out_of_pace(survey)
 

@@ -10,14 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 
-class Borrower:
+class BatchPeeker:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._waiting: collections.deque[Any] = collections.deque()
         self._feed: tf.data.Iterator | None = None
         self._count, self._spec = 0, None
 
-    def borrow(self, batches: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
+    def peek(self, batches: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
         """The batches of the next call, and an iterator that gives it those same batches."""
         if self._count != 1:  # in Keras 2 it is a variable, and reading that waits for the device
             self._count = int(self._model.steps_per_execution or 1)
@@ -25,9 +25,9 @@ class Borrower:
         if spec != self._spec:
             self._spec, self._feed = spec, None
         taken = list(itertools.islice(batches, self._count))
-        return taken, self.lend(taken) if taken else batches
+        return taken, self.iterator_of(taken) if taken else batches
 
-    def lend(self, taken: list[Any]) -> Iterator[Any]:
+    def iterator_of(self, taken: list[Any]) -> Iterator[Any]:
         is_keras_3 = not hasattr(self._model, "train_tf_function")
         if self._spec is None or (is_keras_3 and self._count == 1):
             return iter(taken)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from probe._attach.catching.journal import Entry, Journal
 from probe._attach.catching.store import Values, loaded
+from probe._tf import snapshots
 from probe._tf.private import accesses
 
 
@@ -20,39 +21,31 @@ def rewound(
 
     Gives the index that it went to. Afterwards every variable is as it was.
     """
-    present = journal.read()
-    try:
+    with snapshots.restoring(journal.handles, journal.read):
         yield _go_back(journal, index, rerun, guarded)
-    finally:
-        _write(journal, present)
 
 
 def _go_back(
     journal: Journal, index: int, rerun: Callable[[Entry], object], guarded: Collection[int]
 ) -> int:
     entries = list(journal.entries)
-    snapshots = [i for i, entry in enumerate(entries[: index + 1]) if entry.is_snapshot]
-    sound = (i for i in reversed(snapshots) if not is_ruined(entries[i].values, guarded))
+    whole = [i for i, entry in enumerate(entries[: index + 1]) if entry.is_snapshot]
+    sound = (i for i in reversed(whole) if not is_ruined(entries[i].values, guarded))
     at = next(sound, None)
     if at is None:
-        at, guarded = snapshots[-1], ()
+        at, guarded = whole[-1], ()
     before = entries[at].values
     while at < index and not entries[at + 1].is_snapshot:
-        _write(journal, before)
+        snapshots.restore(journal.handles, before)
         rerun(entries[at])
         after = accesses.read_all(journal.handles)
         if is_ruined(after, guarded):
             break
         at, before = at + 1, after | entries[at + 1].values
-    _write(journal, before)
+    snapshots.restore(journal.handles, before)
     return at
 
 
 def is_ruined(values: Values, guarded: Collection[int]) -> bool:
     floats = (v for key, v in values.copy().items() if key in guarded and v.dtype.is_floating)
     return not all(tf.reduce_all(tf.math.is_finite(loaded(value))) for value in floats)
-
-
-def _write(journal: Journal, values: Values) -> None:
-    for key, value in values.items():
-        accesses.write(journal.handles[key], loaded(value))

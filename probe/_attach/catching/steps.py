@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from probe._attach.catching.batches import Borrower, as_arguments
+from probe._attach.catching.batches import BatchPeeker, as_arguments
 from probe._attach.catching.journal import Entry, Journal
 from probe._attach.catching.store import Store
 from probe._recording.recorder import Recorder
@@ -79,11 +79,11 @@ class FitStep:
         self.model, self._train_function = model, train_function
         self.journal = Journal(store, ignored_state=("Iterator",))
         self.is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
-        self._borrower = Borrower(model)
+        self._peeker = BatchPeeker(model)
         self._batches, self._gives_tuples = 0, True
 
     def entries(self, batches: Iterator[Any]) -> tuple[list[Entry], Iterator[Any]]:
-        taken, batches = self._borrower.borrow(batches)
+        taken, batches = self._peeker.peek(batches)
         first, log = self._batches, CallLog()
         self._batches += len(taken)
         self._gives_tuples = not taken or type(taken[0]) is tuple
@@ -120,7 +120,7 @@ class FitStep:
         else:
             packed = entry.args if self._gives_tuples else entry.args[0]
             with keras_state.one_step_a_call(self.model):
-                self._train_function(self._borrower.lend([packed]))
+                self._train_function(self._peeker.iterator_of([packed]))
 
 
 def _always(count: int) -> Callable[[int], range]:

@@ -10,7 +10,6 @@ from probe._core.text import printable
 from probe._findings.finding import Finding, is_about_the_log
 from probe._report.model.report import Report
 
-_HEALTHY = '<p class="finding healthy">No numerical problem found.</p>'
 # What a call would give in Python, a part of the page shows.
 _SECTIONS = {
     "advise_scale()": '<a href="#loss-scale">the Loss scale section</a>',
@@ -30,7 +29,7 @@ def _linked(text: str) -> str:
 
 def findings(report: Report) -> str:
     cards = [_finding(report, number, finding) for number, finding in enumerate(report.findings)]
-    return "\n".join(cards) or _HEALTHY
+    return "\n".join(cards) or f'<p class="finding healthy">{escaped(str(report.findings))}</p>'
 
 
 def _finding(report: Report, number: int, finding: Finding) -> str:

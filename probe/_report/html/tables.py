@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from probe._analysis.names import separator
 from probe._analysis.reading import usable_scale
 from probe._analysis.spectrum import noise_in
 from probe._core.record import EXPONENTS
@@ -63,7 +64,7 @@ def _tensors(report: Report) -> list[dict[str, Any]]:
 
 
 def _leaf(name: str) -> str:
-    return path_of(name).rpartition("/")[2]
+    return path_of(name).rpartition(separator(path_of(name)))[2]
 
 
 def _cropped(histogram: np.ndarray) -> dict[str, Any]:

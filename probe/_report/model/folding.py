@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from probe._analysis.names import separator
 from probe._analysis.reading import stretches
 
 # Not the 2 of conv2d.
@@ -17,7 +18,7 @@ _NUMBER = re.compile(r"[_.#-]?\d+(?![a-zA-Z\d])")
 def fold(paths: Sequence[str]) -> list[list[int]]:
     """The paths' indices, in groups: the same layer of each repeat of a block is in one."""
     # A block begins where a layer is in another folder than the one before it.
-    folders = [path.split("/")[:-1] for path in paths]
+    folders = [path.split(separator(path))[:-1] for path in paths]
     root = [level[0] for level in itertools.takewhile(_are_same, zip(*folders, strict=False))]
     moves = [own != before for before, own in itertools.pairwise([root, *folders])]
     shapes = [(_NUMBER.sub("", path), move) for path, move in zip(paths, moves, strict=True)]
@@ -53,5 +54,6 @@ def _longest_repeat(codes: np.ndarray) -> tuple[int, int, int]:
 
 def pattern(paths: Sequence[str]) -> str:
     """A glob for one group's paths, with a star for each number that differs."""
-    parts = zip(*(path.split("/") for path in paths), strict=True)
-    return "/".join(own[0] if _are_same(own) else _NUMBER.sub("*", max(own)) for own in parts)
+    mark = separator(paths[0])
+    parts = zip(*(path.split(mark) for path in paths), strict=False)
+    return mark.join(own[0] if _are_same(own) else _NUMBER.sub("*", max(own)) for own in parts)

@@ -6,6 +6,7 @@ import collections
 import re
 from collections.abc import Iterable
 
+from probe._analysis.names import separator
 from probe._core.roles import Role, path_of, role_of
 from probe._storage.run_data import RunData
 
@@ -78,7 +79,7 @@ def _tap(name: str) -> str:
 
 def _folder(name: str) -> str:
     path = path_of(name) or name
-    return path.rpartition("/")[0] or path
+    return path.rpartition(separator(path))[0] or path
 
 
 def _ends(path: str) -> list[str]:
@@ -88,8 +89,8 @@ def _ends(path: str) -> list[str]:
 
 
 def _beginnings(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[:stop]) for stop in range(len(parts), 0, -1)]
+    parts = path.split(mark := separator(path))
+    return [mark.join(parts[:stop]) for stop in range(len(parts), 0, -1)]
 
 
 def _by_unique_end(paths: dict[str, str]) -> dict[str, str]:

@@ -45,12 +45,12 @@ def make_report(run: RunData, readers: Sequence[Callable[[str, Track], None]] = 
     for name, track in tracks(run, "reading the run"):
         for reader in (survey.add, totaller.add, spectra.add, norm.add, *readers):
             reader(name, track)
-    findings, layers = conclude(survey), Layers(run)
+    advice = advise(spectra, TARGETS[run.target])
+    findings, layers = conclude(survey, spectra, advice), Layers(run)
     skips = Skips(spectra, findings)
     rows = most_at_risk(list(totaller.rows(skips)), noise_in(spectra.tensors))
     about = [subjects(finding, rows, layers) for finding in findings]
     leading = [names[0] for names in about if names] + [name for names in about for name in names]
     by_name = {row.name: row for row in rows}
     rows = [by_name[name] for name in dict.fromkeys([*leading, *by_name])]
-    advice = advise(spectra, TARGETS[run.target])
     return Report(run, findings, about, advice, rows, layers, spectra, norm.values, skips)

@@ -10,12 +10,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from probe._analysis.findings import conclude
+from probe._analysis.findings import problems
 from probe._analysis.reading import tracks
 from probe._analysis.survey import Survey
 from probe._core.formats import TARGETS
 from probe._core.roles import is_scaled
 from probe._core.text import counted
+from probe._findings.finding import Findings
 from probe._report.model.layer_map import LayerMap
 from probe._report.model.layers import Layers
 from probe._report.model.thinning import Columns, Thinned
@@ -94,7 +95,7 @@ def plot_layers(run: RunData, scaled: bool, ax: Axes | None) -> Figure:
         survey.add(name, track)
         layer_map.add(name, layer_map.columns.thin(name, track, scaled=scaled))
     title = dataclasses.replace(selection, description="Layers, input first").title
-    layers.draw_layers(ax, layer_map, conclude(survey), title)
+    layers.draw_layers(ax, layer_map, Findings(problems(survey)), title)
     return figures.figure_of(ax)
 
 

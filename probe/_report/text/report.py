@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from probe._analysis.advice import verdict
 from probe._analysis.findings import find
 from probe._core.tables import PREDICTION_NOTE
@@ -15,11 +17,17 @@ from probe._storage.run_data import RunData
 ROWS = 12
 _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 _TEXT_WIDTH = 100
+_NOT_HERE = "The job's findings are in its other runs."
 
 
-def summary(run: RunData) -> str:
-    """The headline and the findings."""
-    return "\n\n".join(_opening(run, find(run), "", _TEXT_WIDTH, False))
+def summary(*runs: RunData) -> str:
+    """The headline and the findings, of each of a job's runs."""
+    found = list(map(find, runs))
+    parts = (
+        _opening(run, findings, "", _TEXT_WIDTH, False, is_job_clear=not any(found))
+        for run, findings in zip(runs, found, strict=True)
+    )
+    return "\n\n".join(itertools.chain.from_iterable(parts))
 
 
 def describe_run(run: RunData) -> str:
@@ -35,11 +43,17 @@ def describe_run(run: RunData) -> str:
 
 
 def report_text(
-    report: Report, *, width: int, colour: bool, rows: int | None, lead: str = ""
+    report: Report,
+    *,
+    width: int,
+    colour: bool,
+    rows: int | None,
+    lead: str = "",
+    is_job_clear: bool = True,
 ) -> str:
     """`lead` goes before the headline."""
     text_width = min(width, _TEXT_WIDTH)
-    parts = _opening(report.run, report.findings, lead, text_width, colour)
+    parts = _opening(report.run, report.findings, lead, text_width, colour, is_job_clear)
     if report.advice.scales and not report.spectra.failure:
         parts.append(wrap(verdict(report.advice), text_width))
     return "\n\n".join(parts + _tensors(report, width, rows, "--all for the rest"))
@@ -60,9 +74,13 @@ def _tensors(report: Report, width: int, rows: int | None, for_the_rest: str) ->
     ]
 
 
-def _opening(run: RunData, findings: Findings, lead: str, width: int, colour: bool) -> list[str]:
+def _opening(
+    run: RunData, findings: Findings, lead: str, width: int, colour: bool, is_job_clear: bool
+) -> list[str]:
     """What is wrong with the log comes even before the headline, whose figures it puts in doubt."""
-    blocks = [_finding(finding, width, colour) for finding in findings] or [str(findings)]
+    blocks = [_finding(finding, width, colour) for finding in findings]
+    if not findings:
+        blocks = [wrap(str(findings) if is_job_clear else _NOT_HERE, width)]
     first = sum(map(is_about_the_log, findings))
     heading = [wrap(text, width) for text in (lead, headline(run)) if text]
     return [*blocks[:first], *heading, *blocks[first:]]

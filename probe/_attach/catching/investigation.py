@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from probe._analysis.failure import bad_losses
 from probe._attach.catching.journal import Entry
 from probe._attach.catching.rewind import is_ruined, rewound
 from probe._attach.catching.steps import Step
@@ -16,6 +18,7 @@ from probe._findings.finding import Finding, diagnosis
 from probe._findings.parts import Cause, Harm
 from probe._recording.live_run import LiveRun, Suspect
 from probe._storage.failure import SavedStep
+from probe._storage.run_data import RunData
 from probe._tf import owners
 from probe._tf.batch_data import as_data
 from probe._tf.instrument import diverted
@@ -38,6 +41,8 @@ class Replays:
 
     suspects: set[Suspect] = field(default_factory=set)
     steps: set[int] = field(default_factory=set)
+    tried: set[str] = field(default_factory=set)
+    """The kinds of finding for which another setting of the optimizer's has been tried."""
     is_settled: bool = False
     """An inf or a NaN has been explained, and all that follows is its aftermath."""
 
@@ -47,13 +52,14 @@ class Replays:
         return sorted(run.suspects - self.suspects, key=lambda s: (s.step, not s.did_harm))
 
 
-class Inquest:
+class Investigation:
     def __init__(self, session: Session, step: Step, replays: dict[int, Replays]) -> None:
         self.step, self.runs = step, set[int]()
         self._instrument, self._pipeline = session.instrument, session.pipeline
         self._journal, self._replays = step.journal, replays
         live = self._pipeline.catch_up(lambda: self._pipeline.runs)
-        self._first_steps = {number: run.next_step(0) for number, run in live.items()}
+        self._first_steps = {n: run.next_step(0) for n, run in live.items() if run.has_stepped}
+        self._raised: list[Entry] = []  # those of the latest call, if it raised
         self._models: list[Any] | None = None
         self._passed_over: set[Suspect] = set()
         self._unreviewed_entries = self._unreviewed_bytes = 0
@@ -64,8 +70,21 @@ class Inquest:
     def is_settled(self) -> bool:
         return bool(self.runs) and all(self._replays[run].is_settled for run in self.runs)
 
-    def after_call(self, entries: list[Entry]) -> None:
-        """Waits for the device only in order to replay."""
+    def _count(self, launched: collections.Counter[int]) -> None:
+        self.step.note_steps(launched)
+        # A Probe's one run may be recorded after the call, from what it returned.
+        follows = self._instrument.follows_optimizers
+        self.runs.update(launched if follows else self._instrument.recorder.steps_launched)
+
+    def note_exception(self, entries: list[Entry], launched: collections.Counter[int]) -> None:
+        """It is looked into if no other call follows, since the caller may have expected it."""
+        self._raised = entries
+        self.runs.update(launched)
+
+    def after_call(self, entries: list[Entry], launched: collections.Counter[int]) -> None:
+        """Waits for the device only in order to replay, or to measure."""
+        self._raised = []
+        self._count(launched)
         if not self._journal.entries:
             return
         if any(not self._replays[run].steps for run in self.runs):
@@ -85,9 +104,12 @@ class Inquest:
 
     def finish(self) -> None:
         """Look into what showed too late, and at the last step if the run has doubled."""
-        if self._journal.entries and self.runs:
+        if self._journal.entries and self._raised:
+            self.look()
+            self._explain_exception()
+        elif self._journal.entries and self.runs:
             checked = min(max(self._replays[run].steps, default=-1) for run in self.runs)
-            since = 2 * checked + 1 - self._pipeline.options.first_step
+            since = 2 * checked + 1 - min(self._pipeline.runs[r].first_step for r in self.runs)
             self.look(also=self._journal.entries[-1], since=since)
         self._journal.clear()
 
@@ -104,6 +126,23 @@ class Inquest:
                     self._replay(run, numbers, index, Suspect(numbers[index].start, False))
         if self.is_settled:
             self._journal.clear()
+
+    def _explain_exception(self) -> None:
+        entries = self._journal.entries
+        for run in sorted(self.runs or self._pipeline.runs)[:1]:
+            if self._raised[-1] in entries and not self._replays[run].is_settled:
+                numbers, step = self._numbers(run), self._pipeline.runs[run].next_step(0)
+                indices = [entries.index(entry) for entry in self._raised]
+                index = next((i for i in indices if numbers[i].stop > step), indices[-1])
+                self._replay(run, numbers, index, Suspect(numbers[index].start, did_harm=True))
+
+    def _rewound(self, index: int) -> contextlib.AbstractContextManager[int]:
+        def rerun_unrecorded(entry: Entry) -> None:
+            # Should the step be traced meanwhile, it must get its ops.
+            with self._instrument.recorder.ignoring(self.runs), diverted(lambda asked, _: asked):
+                self.step.rerun(entry)
+
+        return rewound(self._journal, index, rerun_unrecorded, self._guarded())
 
     def _review_soon(self) -> None:
         entries = list(self._journal.entries)
@@ -134,8 +173,10 @@ class Inquest:
 
     def _numbers(self, run: int) -> list[range]:
         """The numbers of each entry's steps."""
-        first = self._first_steps.get(run, self._pipeline.options.first_step)
+        first = self._first_steps.get(run, self._pipeline.runs[run].first_step)
         each = (self._pipeline.runs[run].next_step(0) - first) / max(self.step.steps(run), 1)
+        if self._raised:  # some of the steps that were counted were never made
+            each = max(round(each), 1)
         spans = (entry.steps(run) for entry in self._journal.entries)
         return [range(first + round(s.start * each), first + round(s.stop * each)) for s in spans]
 
@@ -148,7 +189,7 @@ class Inquest:
         replays, journal = self._replays[run], self._journal
         while suspects := self._open_suspects(run):
             suspect = suspects[0]
-            index = max(bisect.bisect_right(numbers, suspect.step, key=lambda s: s.start) - 1, 0)
+            index = _index_of(self._kept_instead(run, suspect.step, numbers[0].start), numbers)
             if numbers[index] and suspect.step >= numbers[index].stop:
                 self._passed_over.add(suspect)  # another function made that step
                 continue
@@ -160,6 +201,15 @@ class Inquest:
             yield len(numbers) - 1, Suspect(numbers[-1].start, did_harm=True)
             replays.is_settled = True
 
+    def _kept_instead(self, run: int, step: int, oldest: int) -> int:
+        """In place of a step that is no longer kept, the first since that failed as it did."""
+        if step >= oldest:
+            return step
+        history = RunData(self._pipeline.catch_up(self._pipeline.runs[run].everything))
+        is_spoilt = history.nonfinite_gradient | bad_losses(history)
+        failed = history.steps[is_spoilt & (history.steps >= oldest)]
+        return int(failed[0]) if len(failed) and step in history.steps[is_spoilt] else oldest
+
     def _replay(self, run: int, numbers: list[range], index: int, suspect: Suspect) -> None:
         replays, live = self._replays[run], self._pipeline.runs[run]
         fits = _fits_in_memory(self._journal.state_bytes)
@@ -167,12 +217,7 @@ class Inquest:
             replays.steps.add(max(numbers[index].start, suspect.step))
             return
 
-        def rerun_unrecorded(entry: Entry) -> None:
-            # Should the step be traced meanwhile, it must get its ops.
-            with self._instrument.recorder.ignoring(self.runs), diverted(lambda asked, _: asked):
-                self.step.rerun(entry)
-
-        with rewound(self._journal, index, rerun_unrecorded, self._guarded()) as reached:
+        with self._rewound(index) as reached:
             entry, first = self._journal.entries[reached], numbers[reached].start
             number = max(first, suspect.step) if reached == index else first
             # A step is replayed again only if the history has since shown it to be the failure.
@@ -222,6 +267,10 @@ class Inquest:
             )
         why = " ".join([f"run.failure holds step {number:,}.", *said])
         return [_note(why, number)] if said else []
+
+
+def _index_of(step: int, numbers: list[range]) -> int:
+    return max(bisect.bisect_right(numbers, step, key=lambda span: span.start) - 1, 0)
 
 
 def _note(why: str, step: int, fix: str = "") -> Finding:

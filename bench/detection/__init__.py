@@ -1,0 +1,1 @@
+"""How often probe's first finding is the planted cause, and how often it cries wolf."""
