@@ -1,10 +1,10 @@
-"""The scaler on Keras's JAX backend, on two devices. test_jax.py runs this, with no TensorFlow."""
+"""The scaler on Keras's JAX backend, on two devices. test_jax.py calls these. No TensorFlow."""
 
 import json
-import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -61,9 +61,7 @@ def train(scaler, use):
     return [*values, state[2], *state[4 : 4 + len(optimizer.inner_optimizer.variables)]], state[3]
 
 
-@pytest.mark.filterwarnings("ignore:Gradients do not exist")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROBE_TEST_USES", 6))))
-def test_a_random_use_trains_as_with_keras_s_scaler(seed):
+def a_random_use_trains_as_with_keras_s_scaler(seed):
     use = uses.random_use(seed, ["jit", "split", "eager"])
     if use.mode == "split":  # nothing there can tell a second whole apply from the next step's
         use.losses, use.parts = 1, [[2], [0, 1]] if seed % 2 else [[0, 1, 2]]
@@ -74,7 +72,7 @@ def test_a_random_use_trains_as_with_keras_s_scaler(seed):
     assert scale != use.initial_scale
 
 
-def test_the_scales_are_tensorflow_s_and_the_step_has_no_effect_and_leaks_no_tracer():
+def the_scales_are_tensorflow_s_and_the_step_has_no_effect_and_leaks_no_tracer(scales):
     w, optimizer = keras.Variable([0.0]), probe.LossScaleOptimizer(keras.optimizers.SGD(0.0))
     optimizer.build([w])
 
@@ -91,7 +89,7 @@ def test_the_scales_are_tensorflow_s_and_the_step_has_no_effect_and_leaks_no_tra
     with jax.checking_leaks():
         traced = run.trace(values_of(optimizer.variables))
     assert not traced.jaxpr.effects and not jax.config.jax_enable_x64
-    assert run(values_of(optimizer.variables)).tolist() == json.loads(os.environ["SCALES"])
+    assert run(values_of(optimizer.variables)).tolist() == scales
 
 
 def small_model(scaler=probe.LossScaleOptimizer, **options):
@@ -100,6 +98,7 @@ def small_model(scaler=probe.LossScaleOptimizer, **options):
     layers = [keras.layers.Dense(8, "relu"), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((4,)), *layers])
     model.compile(scaler(keras.optimizers.Adam(0.01, epsilon=1e-20)), "mse", **options)
+    keras.mixed_precision.set_global_policy("float32")
     return model
 
 
@@ -108,7 +107,7 @@ def go_on(model, x=X, **options):
     return [variable.numpy().tolist() for variable in (*model.weights, *model.optimizer.variables)]
 
 
-def test_fit_learns_from_a_tiny_loss_and_resumes_exactly_with_either_scaler(tmp_path):
+def fit_learns_from_a_tiny_loss_and_resumes_exactly_with_either_scaler(tmp_path):
     model = small_model(loss_weights=1e-10)
     before = np.mean((model(X) - Y) ** 2)
     go_on(model, epochs=5)
@@ -123,7 +122,7 @@ def test_fit_learns_from_a_tiny_loss_and_resumes_exactly_with_either_scaler(tmp_
     assert go_on(keras.saving.load_model(tmp_path / "model.keras")) == go_on(model)
 
 
-def test_a_model_that_was_saved_on_tensorflow_loads():
+def a_model_that_was_saved_on_tensorflow_loads():
     saved = Path(__file__).with_name("saved") / "ae98245"
     optimizer = keras.saving.load_model(saved / "keras.keras").optimizer
     expected = json.loads((saved / "state.json").read_text())["keras"]
@@ -131,7 +130,7 @@ def test_a_model_that_was_saved_on_tensorflow_loads():
     np.testing.assert_allclose(optimizer.scale_memory.numpy(), expected["memory"], rtol=1e-6)
 
 
-def test_devices_take_one_decision_from_all_gradients():
+def devices_take_one_decision_from_all_gradients():
     x = X.copy()
     x[12:16] = np.nan  # the second device's half of the second batch
     keras.distribution.set_distribution(keras.distribution.DataParallel())
@@ -144,7 +143,7 @@ def test_devices_take_one_decision_from_all_gradients():
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
 
 
-def test_a_long_stall_is_told_once_before_fit_ends():
+def a_long_stall_is_told_once_before_fit_ends():
     told = []
     note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: told.append(len(caught)))
     with warnings.catch_warnings(record=True) as caught:
@@ -155,7 +154,7 @@ def test_a_long_stall_is_told_once_before_fit_ends():
     assert "The loss is inf or NaN" in str(caught[0].message)
 
 
-def test_apply_works_too_and_leaves_an_overwriting_gradient_unscaled():
+def apply_works_too_and_leaves_an_overwriting_gradient_unscaled():
     w, amax = keras.Variable([0.0]), keras.Variable([0.0])
     amax.overwrite_with_gradient = True
     optimizer = probe.LossScaleOptimizer(keras.optimizers.SGD(1.0))
@@ -164,11 +163,11 @@ def test_apply_works_too_and_leaves_an_overwriting_gradient_unscaled():
         assert (w.numpy()[0], amax.numpy()[0]) == (-1, 5000)
 
 
-def test_another_backend_or_an_older_keras_is_refused(monkeypatch):
+def another_backend_or_an_older_keras_is_refused():
     inner = keras.optimizers.SGD()
-    monkeypatch.setattr(keras, "__version__", "3.6.0")
-    with pytest.raises(RuntimeError, match=r"needs Keras 3\.7 or later, not 3\.6\.0"):
-        probe.LossScaleOptimizer(inner)
-    monkeypatch.setattr(keras.backend, "backend", lambda: "openvino")
-    with pytest.raises(RuntimeError, match="backend, not openvino"):
-        probe.LossScaleOptimizer(inner)
+    for change, refusal in [
+        (mock.patch("keras.__version__", "3.6.0"), r"needs Keras 3\.7 or later, not 3\.6\.0"),
+        (mock.patch("keras.backend.backend", lambda: "openvino"), "backend, not openvino"),
+    ]:
+        with change, pytest.raises(RuntimeError, match=refusal):
+            probe.LossScaleOptimizer(inner)
