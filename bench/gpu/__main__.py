@@ -24,10 +24,11 @@ NVCC = os.environ.get("CUDACXX", "nvcc")
 OP_TESTS = ["tests/tf/test_routes.py", "tests/attach/test_record.py"]
 STEP_BENCHMARK = "--only record steps --models cnn --modes graph jit --seconds 10"
 
-# In seconds. The training step, and TensorFlow's stages where they run, come on top of the total.
+# In seconds. The training steps, and TensorFlow's stages where they run, come on top of the total.
 TOTAL_LIMIT, BUILD_LIMIT, CHECK_LIMIT, STEP_LIMIT, TENSORFLOW_LIMIT = 290, 180, 80, 240, 240
 
 _STEP_FILE = BUILD / "step.json"
+_TORCH_GPU = "import torch; exit(not torch.cuda.is_available())"
 _NEED_CUPY = ("bench.gpu.timing", "tests.cuda.through_cupy")
 _STATUS = "from probe._scan.device import cuda_status as s; ok, why = s(); print(why); exit(not ok)"
 _TENSORFLOW_GPU = "import tensorflow as tf; exit(not tf.config.list_physical_devices('GPU'))"
@@ -41,7 +42,7 @@ def main() -> int:
     out = options.out.resolve()
     # A run that is killed leaves the log and the timings so far.
     log, timings, results_file = out / "log.txt", out / "timings.jsonl", out / "results.json"
-    for path in (log, timings, _STEP_FILE):
+    for path in (log, timings, _STEP_FILE, _torch_step_file()):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("")
     results_file.unlink(missing_ok=True)
@@ -49,12 +50,16 @@ def main() -> int:
     runner = Runner(ROOT, log, _environment())
     stages, status = _run_stages(runner, timings, options.rehearse)
     rows = [json.loads(line) for line in timings.read_text().split("\n")[:-1]]
-    step = json.loads(_STEP_FILE.read_text() or "null")
+    step, torch_step = (
+        json.loads(f.read_text() or "null") for f in (_STEP_FILE, _torch_step_file())
+    )
+    step_targets = report.step_targets(step) + report.step_targets(torch_step, "PyTorch GPT-2")
     results = {
         "status": status,
         "stages": [dataclasses.asdict(stage) for stage in stages],
-        "targets": report.targets(rows) + report.step_targets(step),
+        "targets": report.targets(rows) + step_targets,
         "step": step,
+        "torch_step": torch_step,
         "timings": rows,
     }
     results_file.write_text(json.dumps(results, indent=1) + "\n")
@@ -105,7 +110,18 @@ def _run_stages(runner: Runner, timings: Path, rehearse: bool) -> tuple[list[Sta
     stages.append(runner.run("timing", [timing], deadline - time.monotonic()))
     step = _module("bench.gpu.step", _STEP_FILE)
     stages.append(runner.run("training step", [step], STEP_LIMIT))
-    return stages + _tensorflow(runner, with_tensorflow), status
+    return [*stages, _torch(runner), *_tensorflow(runner, with_tensorflow)], status
+
+
+def _torch_step_file() -> Path:
+    return _STEP_FILE.with_name("torch_step.json")
+
+
+def _torch(runner: Runner) -> Stage:
+    if runner.run("PyTorch GPU", [[PYTHON, "-c", _TORCH_GPU]], 60).outcome != "passed":
+        return Stage("PyTorch step", "skipped", 0, "no PyTorch with a GPU")
+    step = _module("bench.gpu.torch_step", _torch_step_file())
+    return runner.run("PyTorch step", [step], STEP_LIMIT)
 
 
 def _check(runner: Runner, limit_s: float) -> list[Stage]:

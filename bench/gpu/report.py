@@ -30,7 +30,7 @@ def targets(rows: list[Row]) -> list[dict[str, Any]]:
     ]
 
 
-def step_targets(step: Row | None) -> list[dict[str, Any]]:
+def step_targets(step: Row | None, model: str = "GPT-2") -> list[dict[str, Any]]:
     """A target is met or missed only if the whole 95% interval is on that side of it."""
     judged = []
     for variant, bound in _STEP_TARGETS.items():
@@ -41,7 +41,7 @@ def step_targets(step: Row | None) -> list[dict[str, Any]]:
             verdict = "missed" if added["low"] > bound else verdict
             figure = "adds {value:.2%} ({low:.2%} to {high:.2%})".format(**added)
         judged.append(
-            {"name": f"GPT-2, {variant}: {bound:.0%}", "verdict": verdict, "worst": figure}
+            {"name": f"{model}, {variant}: {bound:.0%}", "verdict": verdict, "worst": figure}
         )
     return judged
 
@@ -53,19 +53,23 @@ def render(results: dict[str, Any]) -> str:
         lines.append(
             (line + ("" if stage["outcome"] == "passed" else stage["detail"][:200])).rstrip()
         )
-    rows, step = results["timings"], results["step"]
-    if not rows and not step:
+    rows, steps = (
+        results["timings"],
+        {"": results["step"], " in PyTorch": results.get("torch_step")},
+    )
+    if not rows and not any(steps.values()):
         return "\n".join([*lines, "", "Nothing was timed."])
     if rows:
         lines += ["", "Median microseconds on the GPU; GB/s and 'of read' are probe's."]
         errors = {f"{name}: {why[:200]}" for row in rows for name, why in row["errors"].items()}
         lines += [*_table(rows), *sorted(errors)[:10]]
-    if step:
-        timing = f"{step['unwatched_ms']:.1f} ms unwatched, in {step['rounds']} paired rounds"
-        lines += ["", f"GPT-2's training step on {step['device']}: {timing}."]
+    for where, step in steps.items():
+        if step:
+            timing = f"{step['unwatched_ms']:.1f} ms unwatched, in {step['rounds']} paired rounds"
+            lines += ["", f"GPT-2's training step{where} on {step['device']}: {timing}."]
     lines += ["", "Targets for an H100:"]
     for target in results["targets"]:
-        lines.append(f"  {target['name']:<33}{target['verdict']:<14}{target['worst']}".rstrip())
+        lines.append(f"  {target['name']:<32} {target['verdict']:<14}{target['worst']}".rstrip())
     return "\n".join(lines)
 
 

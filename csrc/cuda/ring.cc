@@ -1,6 +1,7 @@
 #include "cuda/ring.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <stdexcept>
 #include <utility>
@@ -48,6 +49,7 @@ class GpuRing : public ring::Ring {
     CUcontext context;
     PROBE_CU(cuDeviceGet, &device, ordinal);
     PROBE_CU(cuDevicePrimaryCtxRetain, &context, device);  // for good, as the state lives in it
+    started_in_ = context;
     StartedIn(context, [](const Module&) {});
   } catch (const std::exception& error) {
     Complain(error.what());
@@ -121,8 +123,9 @@ class GpuRing : public ring::Ring {
   void OnStream(const ring::Executor& executor, Launches launches) {
     if (!executor.is_gpu) throw std::runtime_error("a step that began on a GPU moved to the CPU");
     const auto stream = static_cast<CUstream>(executor.stream);
-    CUcontext context;
-    PROBE_CU(cuStreamGetCtx, stream, &context);
+    // The default stream is that of whichever GPU is current, which need not be the tensors'.
+    CUcontext context = stream ? nullptr : started_in_.load();
+    if (!context) PROBE_CU(cuStreamGetCtx, stream, &context);
     StartedIn(context, [&](const Module& module) { launches(module, stream); });
   }
 
@@ -181,6 +184,7 @@ class GpuRing : public ring::Ring {
   int64_t every_ = 0, capacity_ = 0;
   std::vector<int64_t> first_steps_ = std::vector<int64_t>(kRunSlots);
   CUcontext context_ = nullptr;
+  std::atomic<CUcontext> started_in_ = nullptr;
   RingState* state_ = nullptr;
   int64_t* scratch_ = nullptr;
   const std::shared_ptr<PinnedRows> rows_ = std::make_shared<PinnedRows>();

@@ -5,11 +5,10 @@
 
 #include <algorithm>
 #include <array>
-#include <system_error>
-#include <thread>
 
 #include "cpu/scan.h"
 #include "python/arrays.h"
+#include "python/helpers.h"
 #include "python/ring_bindings.h"
 #include "storage/packing.h"
 
@@ -42,16 +41,8 @@ Int64Array Scan(const std::vector<py::array>& arrays, const std::vector<int>& dt
   int64_t* out = records.mutable_data();
   {
     py::gil_scoped_release released;
-    std::vector<std::thread> helpers;
-    const auto start = [&](std::function<void()> task) {
-      try {
-        helpers.emplace_back(std::move(task));
-      } catch (const std::system_error&) {
-        // No thread to be had: the caller does its share.
-      }
-    };
-    cpu::Scan(inputs, LimitsFromWords(limits.data()), out, {threads, start}, kernel);
-    for (std::thread& helper : helpers) helper.join();
+    Helpers helpers;
+    cpu::Scan(inputs, LimitsFromWords(limits.data()), out, helpers.PoolOf(threads), kernel);
   }
   return records;
 }

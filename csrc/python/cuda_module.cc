@@ -5,11 +5,11 @@
 
 #include <array>
 #include <stdexcept>
-#include <tuple>
 
 #include "cuda/arrays.h"
 #include "cuda/fatbin.h"
 #include "cuda/scan.h"
+#include "python/operands.h"
 #include "ring/site.h"
 
 namespace py = pybind11;
@@ -18,17 +18,6 @@ namespace probe::cuda {
 namespace {
 
 using LimitWords = std::array<int64_t, kLimitWords>;
-using Triples = std::vector<std::tuple<uintptr_t, int64_t, int>>;  // address, size and dtype
-
-template <class T>
-T* At(uintptr_t address) {
-  return reinterpret_cast<T*>(address);
-}
-
-DType DTypeOf(int code) {
-  if (code < 0 || code >= kDTypes) throw py::value_error("no dtype " + std::to_string(code));
-  return static_cast<DType>(code);
-}
 
 // `view` is a probe._scan.device_view.View.
 Array ArrayOf(py::handle view) {
@@ -65,14 +54,6 @@ py::array_t<int64_t> ScanViews(const py::list& views, const LimitWords& limits) 
     ScanArrays(arrays, LimitsFromWords(limits.data()), destination);
   }
   return records;
-}
-
-std::vector<Input> InputsOf(const Triples& tensors) {
-  std::vector<Input> inputs;
-  for (const auto& [address, size, dtype] : tensors) {
-    inputs.push_back({At<const void>(address), size, DTypeOf(dtype)});
-  }
-  return inputs;
 }
 
 void ThrowIfAny(const std::string& error) {

@@ -5,6 +5,8 @@
 #include <array>
 
 #include "python/arrays.h"
+#include "python/helpers.h"
+#include "python/operands.h"
 #include "ring/host_ring.h"
 #include "ring/site.h"
 
@@ -48,6 +50,11 @@ std::unique_ptr<Site> NewSite(std::shared_ptr<Ring> ring, int first_tag, int ten
   return std::make_unique<Site>(std::move(ring), layout, is_fleeting);
 }
 
+void RecordOnHost(int64_t site, const Triples& operands, int threads) {
+  Helpers helpers;
+  ring::Record(site, InputsOf(operands), nullptr, {false, nullptr, helpers.PoolOf(threads)});
+}
+
 }  // namespace
 
 void BindRing(py::module_& module) {
@@ -69,6 +76,8 @@ void BindRing(py::module_& module) {
            py::arg("is_fleeting") = false, py::arg("id") = ring::kNoSite, py::arg("part") = 0)
       .def_property_readonly("id", &Site::id)
       .def("set_run", &Site::SetRun);
+  module.def("record", RecordOnHost, ReleaseGil(), py::arg("site"), py::arg("operands"),
+             py::arg("threads"));
 }
 
 }  // namespace probe

@@ -4,7 +4,7 @@
 
 namespace probe {
 
-// Adds the classes Ring and Site.
+// Adds the classes Ring and Site, and `record` for tensors in host memory.
 void BindRing(pybind11::module_& module);
 
 }  // namespace probe

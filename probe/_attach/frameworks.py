@@ -7,13 +7,14 @@ import importlib.util
 import sys
 from typing import Any
 
-from probe._core.frameworks import JAX, TENSORFLOW, framework_of
+from probe._core.frameworks import JAX, TENSORFLOW, TORCH, framework_of
 from probe._keras import keras_parts
 from probe._recording.instrument import Instrument
 
 _INSTRUMENTS = {
     TENSORFLOW: ("probe._tf.instrument", "TensorFlowInstrument"),
     JAX: ("probe._jax.instrument", "JaxInstrument"),
+    TORCH: ("probe._torch.instrument", "TorchInstrument"),
 }
 
 
@@ -22,8 +23,8 @@ def instrument_for(framework: str | None) -> type[Instrument]:
         return Instrument
     if framework not in _INSTRUMENTS:
         raise RuntimeError(
-            f"probe records TensorFlow and JAX, not {framework}; for Keras, set "
-            "KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax before importing it"
+            f"probe records TensorFlow, JAX and PyTorch, not {framework}; for Keras, set "
+            "KERAS_BACKEND to tensorflow, jax or torch before importing it"
         )
     module, name = _INSTRUMENTS[framework]
     return getattr(importlib.import_module(module), name)
@@ -31,7 +32,8 @@ def instrument_for(framework: str | None) -> type[Instrument]:
 
 def of(*given: Any) -> str | None:
     """That of the first model, optimizer or tensor among these, or within them."""
-    return next(filter(None, (keras_parts.backend_of(x) or framework_of(x) for x in given)), None)
+    found = (keras_parts.backend_of(x) or framework_of(x) for x in given if x is not None)
+    return next(filter(None, found), None)
 
 
 def for_plain_arrays() -> str:
@@ -39,4 +41,4 @@ def for_plain_arrays() -> str:
     loaded = [name for name in _INSTRUMENTS if sys.modules.get(name)]
     if usable := loaded or list(filter(importlib.util.find_spec, _INSTRUMENTS)):
         return usable[0]
-    raise ModuleNotFoundError("probe.Probe needs TensorFlow or JAX: pip install tensorflow, or jax")
+    raise ModuleNotFoundError("probe.Probe needs a framework: pip install tensorflow, jax or torch")

@@ -6,6 +6,7 @@ import argparse
 import os
 import platform
 import warnings
+from collections.abc import Callable
 
 import probe
 from probe._cli.quiet import import_tensorflow
@@ -15,6 +16,7 @@ from probe._core.text import table
 from probe._scan.device import cuda_status
 
 HELP = "show which native paths are active here, and how to get the missing ones"
+_TEST_VALUES = [0, 1e-9, 1, 1e9]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +32,7 @@ def main(args: argparse.Namespace) -> int:
         ["CUDA kernels", cuda_status()[1]],
         *_tensorflow_rows(),
         *_jax_rows(),
+        *_torch_rows(),
         *_private_name_rows(),
     ]
     print(table(rows, "<<"))
@@ -78,12 +81,27 @@ def _jax_rows() -> list[list[str]]:
         import jax
     except ImportError as error:
         return [["JAX", str(error)]]
-    x = jax.numpy.array([0, 1e-9, 1, 1e9])
+    route = f"{jax.default_backend().upper()} route, JAX"
+    step = lambda watcher: jax.jit(watcher.record)(jax.numpy.array(_TEST_VALUES))  # noqa: E731
+    return [["JAX", jax.__version__], *_tried(route, "the XLA handler", step)]
+
+
+def _torch_rows() -> list[list[str]]:
+    try:
+        import torch
+    except ImportError as error:
+        return [["PyTorch", str(error)]]
+    x = torch.tensor(_TEST_VALUES, device="cuda" if torch.cuda.is_available() else "cpu")
+    route = f"{'GPU' if x.is_cuda else 'CPU'} route, PyTorch"
+    rows = _tried(route, "a direct launch", lambda watcher: watcher.record(x))
+    return [["PyTorch", torch.__version__], *rows]
+
+
+def _tried(route: str, name: str, step: Callable[[probe.Probe], object]) -> list[list[str]]:
     with warnings.catch_warnings(record=True) as caught, probe.Probe() as watcher:
         warnings.simplefilter("always")
-        jax.jit(watcher.record)(x)
+        step(watcher)
         run = watcher.history()
     counts = [(run[n].zeros[0], run[n].underflow[0], run[n].overflow[0]) for n in run.names]
-    verdict = "the XLA handler" if counts == [(1, 1, 1)] else "none: a test step was not recorded"
-    rows = [["JAX", jax.__version__], [f"{jax.default_backend().upper()} route, JAX", verdict]]
+    rows = [[route, name if counts == [(1, 1, 1)] else "none: a test step was not recorded"]]
     return rows + [["", str(w.message)] for w in caught if str(w.message).startswith("probe")]

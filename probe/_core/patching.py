@@ -57,6 +57,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._added: dict[tuple[Any, str], Interceptor] = {}
+        self._hooks: dict[Callable[..., Any], Any] = {}
 
     def add(self, owner: Any, name: str, interceptor: Interceptor) -> None:
         """`owner` is a class or a module. A second interceptor for the same name is ignored."""
@@ -67,8 +68,16 @@ class Patches:
                 self._added[key] = interceptor
                 patch.interceptors += (interceptor,)
 
+    def add_hook(self, register: Callable[..., Any], hook: Callable[..., Any]) -> None:
+        """`register` gives a handle with a `remove`. A second hook for it is ignored."""
+        with _lock:
+            if register not in self._hooks:
+                self._hooks[register] = register(hook)
+
     def remove_all(self) -> None:
         with _lock:
+            while self._hooks:
+                self._hooks.popitem()[1].remove()
             while self._added:
                 key, interceptor = self._added.popitem()
                 patch = _patches[key]

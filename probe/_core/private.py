@@ -23,6 +23,7 @@ TABLES = {
     "tensorflow": "probe._tf.private.names",
     "keras": "probe._keras.private",
     "jax": "probe._jax.private",
+    "torch": "probe._torch.private",
 }
 """For each framework, the module that declares its features."""
 

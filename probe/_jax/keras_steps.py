@@ -68,7 +68,7 @@ class KerasSteps:
         if scale is None and (optimizer := instrument.optimizer) is not None:
             scale = used if private.is_in_reach(used) else None
             if scale is None and not private.is_tracing():
-                scale = _scale(optimizer)
+                scale = keras_parts.loss_scale(optimizer)
         self._end_step(
             instrument.recorder.tap_run, instrument.optimizer, gradients, {}, loss, scale
         )
@@ -95,7 +95,7 @@ class KerasSteps:
     def _scale_loss(self, method: Method, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._instrument.warn.on_failure("read the loss scale"):
             self._pass.unscaled_loss = private.primal(argument(args, kwargs, 0, "loss"))
-            self._pass.scale = private.primal(_scale(optimizer))
+            self._pass.scale = private.primal(keras_parts.loss_scale(optimizer))
         return method(optimizer, *args, **kwargs)
 
     def _stateless_call(self, method: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +115,14 @@ class KerasSteps:
         if not self._pass.is_applying:
             variables = keras_parts.known_variables(optimizer)
             self._record(
-                optimizer, lambda: (gradients, variables, before, _scale(optimizer, state), *result)
+                optimizer,
+                lambda: (
+                    gradients,
+                    variables,
+                    before,
+                    keras_parts.loss_scale(optimizer, state),
+                    *result,
+                ),
             )
         return result
 
@@ -127,7 +134,7 @@ class KerasSteps:
             isinstance(x, Sequence) for x in (gradients, variables)
         ):
             return method(optimizer, *args, **kwargs)
-        before, scale = _values(variables), _scale(optimizer)
+        before, scale = _values(variables), keras_parts.loss_scale(optimizer)
         result = self._applying(lambda: method(optimizer, *args, **kwargs))
         self._record(
             optimizer,
@@ -163,7 +170,9 @@ class KerasSteps:
             state = {}
             if instrument.options.weights:
                 names = instrument.names[run]
-                own_names = self._state_names.setdefault(run, _state_names(optimizer))
+                own_names = self._state_names.setdefault(
+                    run, VariableNames(keras_parts.state_path(optimizer))
+                )
                 changes = list(map(trees.change, before, after))
                 weights = [*zip(variables, after, strict=True)]
                 weights += [(v, x) for v, x in statistics if private.is_in_reach(x)]
@@ -187,27 +196,6 @@ class KerasSteps:
 
 def _values(variables: Sequence[Any]) -> list[Any]:
     return [variable.value for variable in variables]
-
-
-def _scale(optimizer: Any, state: Sequence[Any] | None = None) -> Any:
-    """`state` has the values of its variables, if they are not in the variables."""
-    variable = getattr(optimizer, "dynamic_scale", None)
-    if variable is None:
-        return getattr(optimizer, "initial_scale", None) or optimizer.loss_scale_factor
-    if state is None:
-        return variable.value
-    return next(x for v, x in zip(optimizer.variables, state, strict=True) if v is variable)
-
-
-def _state_names(optimizer: Any) -> VariableNames:
-    """As on TensorFlow, where a fit builds the inner optimizer's slots under the scaler's name."""
-    scope = f"{optimizer.name}/" if hasattr(optimizer, "inner_optimizer") else ""
-
-    def path_of(variable: Any) -> str:
-        is_slot = variable.name != "learning_rate"
-        return scope + variable.path.removeprefix(scope) if is_slot else variable.path
-
-    return VariableNames(path_of)
 
 
 def _named(role: Role, names: VariableNames, pairs: Any) -> Tensors:

@@ -1,4 +1,4 @@
-"""Replacing the tensors in whatever a layer returns."""
+"""Finding and replacing the tensors in whatever a layer returns."""
 
 from __future__ import annotations
 
@@ -22,6 +22,14 @@ def replaced(value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any],
         with contextlib.suppress(Exception):
             return _copy_with(value, changed)
     return value
+
+
+def leaves(value: Any, path: str = "") -> list[tuple[str, Any]]:
+    """What nested lists and dicts hold, each with its path."""
+    if not isinstance(value, (Mapping, list, tuple)):  # torch.compile reads no union here
+        return [(path[:-1] or "0", value)]
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return [leaf for key, item in items for leaf in leaves(item, f"{path}{key}/")]
 
 
 def _items(value: Any) -> dict[Any, Any]:

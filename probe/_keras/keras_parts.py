@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -42,6 +42,27 @@ def _descendants(cls: type) -> Iterator[type]:
 def variable_path(variable: Any) -> str:
     name = getattr(variable, "path", None) or getattr(variable, "name", None)
     return (name or "tensor").removesuffix(":0")
+
+
+def state_path(optimizer: Any) -> Callable[[Any], str]:
+    """As on TensorFlow, where a fit builds the inner optimizer's slots under the scaler's name."""
+    scope = f"{optimizer.name}/" if hasattr(optimizer, "inner_optimizer") else ""
+
+    def path_of(variable: Any) -> str:
+        is_slot = variable.name != "learning_rate"
+        return scope + variable.path.removeprefix(scope) if is_slot else variable.path
+
+    return path_of
+
+
+def loss_scale(optimizer: Any, state: Sequence[Any] | None = None) -> Any:
+    """Of Keras 3's. `state` has the values of its variables, if they are not in the variables."""
+    variable = getattr(optimizer, "dynamic_scale", None)
+    if variable is None:
+        return getattr(optimizer, "initial_scale", None) or optimizer.loss_scale_factor
+    if state is None:
+        return variable.value
+    return next(x for v, x in zip(optimizer.variables, state, strict=True) if v is variable)
 
 
 def clips(optimizer: Any) -> bool:

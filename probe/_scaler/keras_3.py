@@ -71,7 +71,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer, metaclass=_AnyKera
         self.step_counter = self._add("step_counter", 0, "int")
         self.dynamic_scale = self._add("dynamic_scale", scale, "float32")
         self._keras_count = len(self._variables)
-        self._probe_scaler = self._on_jax() if _is_on_jax() else self._on_tensorflow()
+        makers = {"tensorflow": self._on_tensorflow, "jax": self._on_jax, "torch": self._on_torch}
+        self._probe_scaler = makers[keras.backend.backend()]()
         self.probe_state = files.saved_apart(keras, [self.scale_memory])
 
     def _on_tensorflow(self) -> Any:
@@ -90,6 +91,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer, metaclass=_AnyKera
         step = self._add("scale_step", Step().flat(), "float32")
         state = self.dynamic_scale, self.scale_memory, self.step_counter
         return Scaler(*state, self.dynamic_growth_steps, step)
+
+    def _on_torch(self) -> Any:
+        from probe._scaler.on_torch import Scaler
+
+        self.scale_memory = self._add("scale_memory", Memory(), "float32")
+        state = self.dynamic_scale, self.scale_memory, self.step_counter
+        return Scaler(*state, self.dynamic_growth_steps)
 
     def _add(self, name: str, value: Any, dtype: str) -> Any:
         def initial(shape: Any, dtype: str) -> Any:
@@ -179,10 +187,10 @@ def _is_on_jax() -> bool:
 
 
 def _require_supported_keras() -> None:
-    if (backend := keras.backend.backend()) not in ("tensorflow", "jax"):
+    if (backend := keras.backend.backend()) not in ("tensorflow", "jax", "torch"):
         raise RuntimeError(
-            f"probe.LossScaleOptimizer needs Keras's tensorflow or jax backend, not {backend}; "
-            "use keras.optimizers.LossScaleOptimizer"
+            f"probe.LossScaleOptimizer needs Keras's tensorflow, jax or torch backend, not "
+            f"{backend}; use keras.optimizers.LossScaleOptimizer"
         )
     if tuple(map(int, re.findall(r"\d+", keras.__version__)[:2])) < _OLDEST_KERAS:
         raise RuntimeError(

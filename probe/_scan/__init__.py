@@ -19,8 +19,8 @@ from probe._scan.shards import pieces_of
 def scan(x: Any, *, target: str = "float16", scale: float = 1.0) -> Any:
     """Count what a cast of `x * scale` to `target` would lose, and bin the exponents of `x`.
 
-    `x` is a NumPy, JAX or CuPy array, an eager TensorFlow tensor or a DLPack exporter, and gives
-    a `Stats`. A list, dict or JAX tree of them gives one of the same shape; None stays None.
+    `x` is a NumPy, JAX or CuPy array, a PyTorch or eager TensorFlow tensor, or a DLPack exporter.
+    It gives a `Stats`. A list, dict or JAX tree gives one of the same shape; None stays None.
     """
     if _is_jax_tree(x):
         trees = sys.modules[JAX].tree_util
@@ -56,7 +56,9 @@ def _refuse_integers(items: Any) -> None:
         dtype = getattr(item, "dtype", "")
         if getattr(dtype, "kind", "") == "f":  # NumPy is slow to give a dtype's name
             continue
-        if (dtype := str(getattr(dtype, "name", dtype))).startswith(("int", "uint", "bool")):
+        if (dtype := str(getattr(dtype, "name", dtype)).removeprefix("torch.")).startswith(
+            ("int", "uint", "bool")
+        ):
             name = getattr(item, "path", None) or getattr(item, "name", None)
             kept = "{k: v for k, v in x.items() if %s}" if is_dict else "[v for v in x if %s]"
             raise TypeError(

@@ -12,13 +12,21 @@ from probe._core.formats import DTYPES, dtype_code
 from probe._core.native import load_module
 from probe._scan.host_dlpack import from_dlpack
 from probe._scan.tensors import dense_values, is_tensorflow_value
+from probe._scan.torch_values import is_torch_tensor, whole
 
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 def stored_values(x: Any, label: str) -> Any:
-    """The dense tensor inside a TensorFlow or Keras container; anything else as it is."""
-    if isinstance(x, np.ndarray) or not is_tensorflow_value(x):
+    """The dense tensor inside a framework's container; anything else as it is."""
+    if isinstance(x, np.ndarray):
+        return x
+    if is_torch_tensor(
+        value := x.value if hasattr(x, "__torch_function__") and hasattr(x, "assign") else x
+    ):
+        dtype_code(str(value.dtype).removeprefix("torch."), label)
+        return whole(value, label)
+    if not is_tensorflow_value(x):
         return x
     tensor = dense_values(x, label)
     if not hasattr(tensor, "numpy"):

@@ -49,4 +49,35 @@ class Jax:
         return self.jax.jit(step).lower(*arguments).compile().as_text()
 
 
-FRAMEWORKS = {"tensorflow": TensorFlow, "jax": Jax}
+class Torch:
+    modes = ("eager", "jit")
+
+    def __init__(self):
+        import torch
+
+        self.torch, self.tanh, self.mean = torch, torch.tanh, torch.mean
+        torch.compiler.reset()
+
+    def array(self, x):
+        if x.dtype.name == "bfloat16":
+            return self.torch.tensor(x.view("int16")).view(self.torch.bfloat16)
+        return self.torch.tensor(x)
+
+    def cast(self, x, dtype):
+        return self.torch.as_tensor(x).to(getattr(self.torch, dtype))
+
+    def compiled(self, step, mode):
+        """As far as Inductor, whose C++ compiler would take most of a minute."""
+        return step if mode == "eager" else self.torch.compile(step, backend="aot_eager")
+
+    def value_and_grad(self, function, weights):
+        leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+        (value := function(leaves)).backward()
+        return value.detach(), {name: leaf.grad for name, leaf in leaves.items()}
+
+    def loop(self, count, body):
+        """PyTorch's loops are Python's."""
+        self.torch.compiler.disable(lambda: list(map(body, range(count))))()
+
+
+FRAMEWORKS = {"tensorflow": TensorFlow, "jax": Jax, "torch": Torch}

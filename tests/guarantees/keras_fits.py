@@ -1,4 +1,4 @@
-"""Fits on whichever backend Keras has. test_keras.py calls each of these on both."""
+"""Fits on whichever backend Keras has. test_keras.py calls each of these on all three."""
 
 import functools
 import warnings

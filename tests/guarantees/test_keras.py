@@ -1,5 +1,6 @@
-"""One Keras model gives the same records and findings on TensorFlow and on JAX."""
+"""One Keras model gives the same records and findings on every backend."""
 
+import contextlib
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -11,29 +12,34 @@ import probe
 from tests.guarantees import keras_fits as fits
 from tests.processes import environment, python
 
-BACKENDS = ["tensorflow", "jax"]
+BACKENDS = ["tensorflow", "jax", "torch"]
 
 
 @pytest.fixture(scope="module")
 def on():
-    """Keras chooses its backend on import, so JAX's has a process of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, environment(KERAS_BACKEND="jax")):
-            pool.submit(int).result()
+    """Keras chooses its backend on import, so each other one has a process of its own."""
+    with contextlib.ExitStack() as stack:
+        pools = {}
 
         def call(backend, *scenario):
-            if backend == "jax":
-                return pool.submit(fits.strictly, *scenario).result()
-            return fits.strictly(*scenario)
+            if backend == "tensorflow":
+                return fits.strictly(*scenario)
+            if backend not in pools:
+                pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+                pools[backend] = stack.enter_context(pool)
+                with mock.patch.dict(os.environ, environment(KERAS_BACKEND=backend)):
+                    pool.submit(int).result()
+            return pools[backend].submit(fits.strictly, *scenario).result()
 
         yield call
 
 
 def test_the_names_and_sizes_are_the_same(on):
-    first, second = (on(backend, fits.everything_recorded) for backend in BACKENDS)
+    first, second, third = (on(backend, fits.everything_recorded) for backend in BACKENDS)
     roles = {"grad", "act", "act_grad", "weight", "update", "optimizer"}
     assert {name.split("/")[0] for name in first} == roles
     assert first.keys() == second.keys()
+    assert second == third
     # TensorFlow's gradient of a table holds only the rows that were looked up.
     assert {name for name in first if first[name] != second[name]} <= {"grad/words/embeddings"}
 
@@ -48,8 +54,8 @@ def test_gradients_are_exact_and_weights_unchanged(on, backend, options):
 
 @pytest.mark.parametrize("fault", fits.FAULTS)
 def test_the_kinds_of_finding_are_the_same(on, fault):
-    first, second = (on(backend, fits.findings, fault) for backend in BACKENDS)
-    assert first == second
+    first, second, third = (on(backend, fits.findings, fault) for backend in BACKENDS)
+    assert first == second == third
     assert bool(first) == (fault not in ("healthy", "probe's scaler"))
 
 

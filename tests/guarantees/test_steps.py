@@ -131,6 +131,7 @@ def test_one_call_of_more_steps_than_the_ring_holds_loses_none(f):
     assert (run["grad/2"].max_abs.tolist(), run.dropped) == (list(range(20_000)), 0)
 
 
+@pytest.mark.parametrize("f", ["tensorflow", "jax"], indirect=True)  # PyTorch: on_torch/launches.py
 def test_record_adds_one_call_to_a_step_and_no_transfer(f):
     def costly(watcher):
         text = f.hlo(step_of(f, watcher, taps=False), first_weights(f), f.array(X))

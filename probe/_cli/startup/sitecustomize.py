@@ -1,7 +1,8 @@
 """Runs first in every Python process under `probe run`, which puts this folder on PYTHONPATH.
 
-It imports no library until the script has imported Keras. The script may first set its environment
-up, and a child process may be another Python, in which probe cannot run.
+It imports no library until the script has imported Keras, or makes a PyTorch optimizer. The script
+may first set its environment up, and a child process may be another Python, in which probe cannot
+run.
 """
 
 from __future__ import annotations
@@ -25,10 +26,10 @@ _SETTINGS = os.environ.get("PROBE_RUN_SETTINGS", "")
 _SCRIPTS_PROCESS = os.environ.get("PROBE_RUN_PROCESS")
 
 
-class _KerasHook:
+class _ImportHook:
     def __init__(self) -> None:
         self._attachment: Attachment | None = None
-        self._awaited = {"keras", "tf_keras"}
+        self._awaited = {"keras", "tf_keras", "torch"}
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name not in self._awaited:
@@ -47,10 +48,29 @@ class _KerasHook:
                 execute(module)
                 if module.__name__ in self._awaited:
                     self._awaited.remove(module.__name__)
-                    self._use(lambda attachment: attachment.watch(module))
+                    (self._await_an_optimizer if name == "torch" else self._attach)(module)
 
             spec.loader.exec_module = execute_and_attach  # type: ignore[method-assign]
         return spec
+
+    def _attach(self, package: ModuleType) -> None:
+        self._use(lambda attachment: attachment.watch(package))
+
+    def _await_an_optimizer(self, torch: ModuleType) -> None:
+        """Launchers, loaders and other frameworks' scripts import PyTorch and train nothing."""
+        import functools
+
+        optimizer, awaited = torch.optim.Optimizer, [torch]
+        make = optimizer.__init__
+
+        @functools.wraps(make)
+        def attach_and_make(*args: object, **kwargs: object) -> None:
+            if not awaited:
+                return make(*args, **kwargs)
+            self._attach(awaited.pop())
+            return optimizer.__init__(*args, **kwargs)  # which probe now stands in front of
+
+        optimizer.__init__ = attach_and_make
 
     def finish(self) -> None:
         if self._attachment or _is_the_scripts_process():
@@ -104,7 +124,7 @@ def _run_the_sitecustomize_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    _hook = _KerasHook()
+    _hook = _ImportHook()
     sys.meta_path.insert(0, _hook)
     atexit.register(_hook.finish)  # the first, so it runs after the script's threads and handlers
     _run_the_sitecustomize_that_this_hides()

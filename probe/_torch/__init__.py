@@ -1,0 +1,1 @@
+"""Recording PyTorch: its tensors, modules, optimizers and loss scaler."""
