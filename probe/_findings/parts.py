@@ -70,9 +70,10 @@ class Cause(NamedTuple):
 
 
 class Remedy(NamedTuple):
-    """A change that a replay can try. `layers`, `ops` and `variables` go to float32.
+    """A change that a replay has tried. `layers`, `ops` and `variables` go to a wider format.
 
     `ops` are names in the step's graph. `constant` takes the place of the first of them instead.
+    With a `form`, such as "clamped", they are rewritten in it, with those `numbers`.
     """
 
     layers: tuple[str, ...] = ()
@@ -80,3 +81,5 @@ class Remedy(NamedTuple):
     variables: tuple[str, ...] = ()
     constant: float | None = None
     loss_scale: float | None = None
+    form: str = ""
+    numbers: tuple[float, ...] = ()

@@ -65,7 +65,7 @@ def test_a_verified_fix_trains(name):
     assert all(np.isfinite(weight).all() for weight in case.model.get_weights())
 
 
-@pytest.mark.parametrize("name", ["single_unit", "sqrt_at_zero", "unscaled_never_scaled"])
+@pytest.mark.parametrize("name", ["single_unit", "unscaled_never_scaled"])
 def test_a_fix_that_was_not_tried_says_so(name):
     ((finding, *_),) = at_steps(FAILURES[name](fixed=False), 0)
     assert not finding.verified
@@ -134,7 +134,7 @@ def test_a_fix_that_would_crash_the_model_is_not_given():
     class Residual(keras.Model):
         def __init__(self):
             super().__init__()
-            self.grow = keras.layers.Lambda(lambda t: tf.math.log1p(tf.exp(t)))
+            self.grow = keras.layers.Lambda(lambda t: tf.math.log1p(tf.cosh(t)))
             self.head = keras.layers.Dense(1)
 
         def call(self, x):

@@ -6,12 +6,12 @@ import pytest
 import tensorflow as tf
 
 from probe._core.progress import Progress
-from probe._explain.replay.replayer import Replayer
-from probe._explain.trace.step import Step
+from probe._explain.engine.replayer import Replayer
 from probe._tf.replay import timing
 from probe._tf.replay.capture import capture
 from probe._tf.replay.rebuild import rebuild
 from probe._tf.replay.timing import explain_speed
+from probe._tf.replay.traced import Traced
 from tests.cases import QUESTIONS, healthy
 from tests.cases.case import seeded
 from tests.explain.helpers import kinds
@@ -75,10 +75,11 @@ def test_step_that_reads_an_iterator_is_not_timed():
 def test_timed_functions_really_train(policy, jit_compile):
     case = healthy("lstm", policy, steps=1)
     step = tf.function(case.train_step, jit_compile=jit_compile)
-    replayer = Replayer(Step(capture(step, case.batches[0], inline=False)), Progress("", False))
+    trace = capture(step, case.batches[0], inline=False)
+    replayer = Replayer(Traced(trace).step, Progress("", False))
     curves = []
     for in_float32 in (False, True):
-        run = rebuild(replayer, in_float32=in_float32, fetch=replayer.step.losses)
+        run = rebuild(trace, replayer, in_float32=in_float32, fetch=replayer.step.losses)
         curves.append([float(run()[0]) for _ in range(5)])
     real = [float(step(*case.batches[0])) for _ in range(5)]
     assert real[-1] < real[0]

@@ -1,1 +1,1 @@
-"""Each rule reads an `Examination` of a step, and gives findings. See precedence.py."""
+"""From evidence to a cause and its remedies, both as data."""

@@ -3,166 +3,179 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator
 
 import numpy as np
-import tensorflow as tf
 
-from probe._analysis.thresholds import DIVERGED
-from probe._core.formats import TARGETS
-from probe._explain.examination import Examination
-from probe._explain.replay import measures
-from probe._explain.rules import domains
-from probe._explain.rules.accusation import DISCARDED, accuse, then_breaking
-from probe._explain.rules.compiled import soften_if_xla_hides
-from probe._explain.rules.remedies import UNTRIED, Fix, other_constant
-from probe._explain.rules.springs import Story, tell
+from probe._explain.engine import measures
+from probe._explain.evidence.blame import blame
+from probe._explain.evidence.breakage import Taint
+from probe._explain.evidence.damage import inspect, safe_constant
+from probe._explain.evidence.examination import Examination
+from probe._explain.evidence.lineage import offence_in
+from probe._explain.limits import DIVERGED
+from probe._explain.mend.remedies import Fix, OtherConstant, Proposal, Rewrite, Widen, best_of
+from probe._explain.program.changes import Change, Form
+from probe._explain.program.graph import FLOAT16, Node, Value, downstream, source
+from probe._explain.program.traits import Does
+from probe._explain.rules.diagnosis import Diagnosis, Seen, advice, seen_non_finite
+from probe._explain.rules.precision import accuse, softened_if_hidden
 from probe._explain.rules.state import with_ruined_statistics
-from probe._explain.search.blame import blame
-from probe._explain.search.suspects import inspect, safe_constant
-from probe._explain.search.taint import Taint
-from probe._explain.trace.location import locate, op_name
-from probe._explain.trace.program import Node, Value, source
-from probe._findings.finding import Finding, diagnosis, sentences
-from probe._findings.parts import Cause, Harm, Symptom
-from probe._tf.replay.kernels import to_numpy
+from probe._explain.rules.stories import Story, of_growth, of_offence
+from probe._explain.wording.phrase import Phrase, say
+from probe._findings.parts import Cause, Harm
 
-_NOT_PRECISION = "Precision is not the cause: it is so in float32 too."
-_SECOND_FAULT = (
-    f"look for a second fault, which explain finds once this constant is finite {UNTRIED}. "
-    "A finite constant alone was tried, and is not enough."
-)
 _MASK_IN_FLOAT32 = 1e9
 
 
-def non_finite_results(exam: Examination) -> list[Finding]:
+def non_finite_results(exam: Examination) -> list[Diagnosis]:
     if exam.spoiled:
-        symptom = measures.describe_non_finite(exam.step, measures.measure(exam.step, exam.native))
-        is_harmful = exam.is_broken
+        seen, is_harmful = seen_non_finite(exam), exam.is_broken
     elif exam.ruined:
-        seen = f"The gradients are finite, but the step leaves inf or NaN in {exam.ruined[0].name}."
-        symptom, is_harmful = Symptom(Harm.NON_FINITE, seen), exam.ruined[0].owner != "metric"
+        seen = Seen(Harm.NON_FINITE, say("leaves_non_finite", variable=exam.ruined[0]))
+        is_harmful = exam.ruined[0].owner != "metric"
     else:
         return []
-    finding = _of_precision(exam, symptom) if exam.breakage.culprits else _in_float32(exam, symptom)
+    found = _of_precision(exam, seen) if exam.breakage.culprits else _in_float32(exam, seen)
     if not is_harmful:
-        return [dataclasses.replace(finding, severity="warning")]
-    found = [with_ruined_statistics(exam, finding)]
-    return soften_if_xla_hides(exam, found) if exam.spoiled else found
+        return [found._replace(severity="warning")]
+    found = with_ruined_statistics(exam, found)
+    return softened_if_hidden(exam, [found]) if exam.spoiled else [found]
 
 
-def rounding_raises(exam: Examination) -> Iterator[Finding]:
-    """An op raises as written and not in float32, as when a rounded index is out of range."""
-    step, replayer, raised = exam.step, exam.restarted, exam.as_written.raised
-    if raised is None or not step.halves or replayer.run("replaying it in float32").raised:
+def raising_op(exam: Examination) -> Iterator[Diagnosis]:
+    """A rounded index may be out of range, and a singular matrix may be refused."""
+    replayer, raised = exam.given, exam.as_written.raised
+    if raised is None:
         return
-    damage = inspect(replayer)
+    seen = Seen(Harm.NON_FINITE, None, say("raises", reason=raised.reason))
 
-    def causes_harm(nodes: Collection[Node]) -> bool:
+    def harms(nodes: Collection[Node]) -> bool:
         return replayer.run("narrowing down the cause", nodes).raised is not None
 
-    if culprits := blame(step, damage, causes_harm):
-        seen, symptom = (
-            f"The step fails, though not in float32: {raised.reason}.",
-            Symptom(Harm.NON_FINITE),
-        )
-        yield accuse(exam, culprits, damage, symptom, seen, harmed={}, broken=raised.node)
+    if replayer.narrow and not harms(()):
+        damage = inspect(replayer)
+        if culprits := blame(replayer.narrow, damage, harms):
+            yield accuse(exam, culprits, damage, seen, {}, broken=raised.node)
+    elif raised.event and (offence := offence_in(raised.event, None)):
+        story = of_offence(exam.step, offence)
+        fix = best_of(exam, story.remedies, {}) or Fix(story.root)
+        yield Diagnosis("error", "non-finite", raised.node, story.why, fix, seen)
 
 
-def _of_precision(exam: Examination, symptom: Symptom) -> Finding:
-    culprits, damage, taint, spring = exam.breakage
-    if taint is None:
-        return accuse(exam, culprits, damage, symptom, harmed={})
-    broken = taint.nan if taint.made.node in culprits else taint.made
+def _of_precision(exam: Examination, seen: Seen) -> Diagnosis:
+    culprits, damage, taint, offence, growth = exam.breakage
+    broken = taint and (taint.nan if taint.made.node in culprits else taint.made)
     story = (
-        tell(exam.step, spring)
-        if exam.breakage.is_overflow
-        else Story(domains.masked_row(taint), "")
+        of_growth(exam.step, growth) if exam.breakage.is_overflow else Story([_masked_row(taint)])
     )
+    if offence:  # the culprit's own account tells of the birth
+        story = of_offence(exam.step, offence)
+        if offence.birth == "constant" or offence.born_in.node in culprits:
+            story = story._replace(why=story.why[-1:])
     return accuse(
-        exam,
-        culprits,
-        damage,
-        symptom,
-        harmed={},
-        broken=broken.node if broken else None,
-        story=story,
+        exam, culprits, damage, seen, {}, broken=broken.node if broken else None, story=story
     )
 
 
-def _in_float32(exam: Examination, symptom: Symptom) -> Finding:
-    step, taint, spring = exam.step, exam.breakage.taint, exam.breakage.spring
+def _in_float32(exam: Examination, seen: Seen) -> Diagnosis:
+    step, (_, _, taint, offence, growth) = exam.step, exam.breakage
     if taint is None:
-        return diagnosis(
-            "error", "non-finite", Cause(), "", "run the step in float32.", symptom=symptom
+        return Diagnosis(
+            "error", "non-finite", Cause(), [], advice("whole_model", policy="float32"), seen
         )
     if taint.given:
-        return _given(exam, taint, source(taint.given), symptom)
-    maker, turned = taint.made.node, taint.nan and taint.nan.node
-    why = f"{op_name(step, maker)} is the first to give {'NaN' if turned is maker else 'inf'}"
-    why += (
-        f", which {op_name(step, turned)} turns into NaN."
-        if turned and turned is not maker
-        else "."
+        return _given(exam, taint, source(taint.given), seen)
+    maker, turned = taint.made.node, taint.nan.node if taint.nan else None
+    first = say(
+        "first_nan" if turned is maker else "first_inf_then" if turned else "first_inf",
+        op=maker,
+        then=turned,
     )
-    cause, fix = locate(step, maker), Fix("")
-    if maker.type == "Const":
-        story = Story(domains.masked_row(taint), "")
-        size = (
-            safe_constant(TARGETS["float16"], True)
-            if maker.half == tf.float16
-            else _MASK_IN_FLOAT32
-        )
-        constant = float(np.copysign(size, np.nansum(np.sign(to_numpy(taint.made.results[0])))))
-        fix = other_constant(exam, maker, constant, {})
-        fix = fix if fix.remedy else Fix(_SECOND_FAULT)
-        cause = then_breaking(step, cause, turned) if turned and turned is not maker else cause
-    elif found := domains.outside_domain(step, taint.made):
-        story = found
-    elif spring and spring.kind == "weights" and spring.size > DIVERGED:
+    broken, proposals = None, list[Proposal]()
+    if maker.does(Does.HOLDS):
+        story, broken = Story([_masked_row(taint)], advice=say("second_fault")), turned
+        size = safe_constant(FLOAT16, True) if maker.narrowest == "float16" else _MASK_IN_FLOAT32
+        proposals = [
+            OtherConstant(maker, math.copysign(size, np.nansum(np.sign(taint.made.result()))))
+        ]
+    elif offence:
+        story = of_offence(step, offence)
+    elif maker.does(Does.AVERAGES) and not taint.made.operand().size:
         story = Story(
-            f"{tell(step, spring).account} Training has diverged.",
-            "lower the learning rate, or clip the gradients",
+            [say("empty_mean")],
+            [Rewrite(say("guard_mean"), [Change(Form.FILLED, maker.outputs[0])])],
+        )
+    elif growth and growth.kind == "weights" and growth.size > DIVERGED:
+        story = Story(
+            [*of_growth(step, growth).why, say("has_diverged")], advice=say("lower_or_clip")
         )
     else:
-        story = tell(step, spring)
-        if spring and spring.kind in ("exponential", "loop"):
-            cause = locate(step, spring.value.node)
-    is_discarded = bool(turned and turned.origin.backward and not maker.origin.backward)
-    why = sentences(
-        why, story.account, DISCARDED * is_discarded, _NOT_PRECISION * bool(step.halves)
-    )
-    return diagnosis(
-        "error",
-        "non-finite",
-        cause._replace(input=story.input),
-        why,
-        fix.text or f"{story.advice}.",
-        symptom=symptom,
-        remedy=fix.remedy,
-        verified=fix.verified,
+        story = of_growth(step, growth)
+    at, kind = story.at or maker, "non-finite"
+    is_float32s = bool(exam.spoiled and not proposals) and not measures.non_finite(exam.finer.exact)
+    # Where only float32's range is short, the true result is known, and a fix must give it.
+    is_of_range = is_float32s and (not offence or offence.birth == "underflow")
+    is_exact = is_of_range and max(map(measures.norm, exam.finer.exact.values())) < DIVERGED
+    proposals += [dataclasses.replace(r, is_exact=r.is_exact or is_exact) for r in story.remedies]
+    if is_float32s and not story.advice:
+        proposals.append(Widen([at, maker], say("this_op"), is_finer=True))
+    if offence and offence.birth == "cancellation" and is_float32s:
+        kind = "cancellation"
+    is_discarded = turned and turned.origin.backward and not maker.origin.backward
+    steep = say("steep", op=maker.forward) if maker.origin.backward else None
+    why = [*story.why, steep, first] if offence else [first, *story.why]
+    why += [
+        say("discarding") if is_discarded else None,
+        say("not_precision") if step.halves else None,
+    ]
+    fix = best_of(exam, proposals, {}) or Fix(story.root or say("normalise_or_widen"))
+    broken = broken or maker
+    return Diagnosis(
+        "error", kind, at, why, fix, seen, broken if broken is not at else None, story.input
     )
 
 
-def _given(exam: Examination, taint: Taint, given: Value, symptom: Symptom) -> Finding:
+def _masked_row(taint: Taint | None) -> Phrase | None:
+    """A softmax has nothing to share its total among, where a whole row is -inf."""
+    event = taint and taint.nan
+    if not event or not event.node.does(Does.SHARES_OUT | Does.TAKES_LOGITS | Does.SUBTRACTS):
+        return None
+    rows = np.argwhere(np.isneginf(np.atleast_2d(event.operand(0))).all(axis=-1))
+    return say("masked_row", sample=rows[0][0]) if len(rows) else None
+
+
+def _given(exam: Examination, taint: Taint, given: Value, seen: Seen) -> Diagnosis:
     """The step was handed the inf or NaN. A replay in float32 cannot undo what came before it."""
-    step, kind = exam.step, "non-finite-input"
-    cause, name = locate(step, taint.made.node), op_name(step, taint.made.node)
-    if given in step.batch:
-        story = domains.given_by_batch(step, taint, given, measures.LOSS not in exam.spoiled)
-    elif variable := step.by_parameter.get(given):
-        kind, cause = "non-finite-variable", cause._replace(variables=(variable.name,))
-        account = f"{variable.name} holds inf or NaN before the step. This batch is not at fault."
-        story = Story(account, "reset that variable, and find the step that spoilt it")
-    elif given in step.inputs and given.dtype == tf.float16 and np.isinf(step.inputs[given]).any():
-        account = (
-            f"{name} is given inf by a tensor that was made before the step. That is float16, in "
-            "which anything past 65,504 became inf."
+    step, node = exam.step, taint.made.node
+    if variable := step.by_parameter.get(given):
+        why, fix = [say("variable_holds", variable=variable)], advice("reset_variable")
+        return Diagnosis(
+            "error", "non-finite-variable", node, why, fix, seen, variables=(variable.name,)
         )
-        kind = "constant-lost"
-        story = Story(account, 'give that layer dtype="float32", or use smaller values')
-    else:
-        account = f"{name} is given inf or NaN by a tensor that was made before the step."
-        story = Story(account, "clean that tensor")
-    cause, fix = cause._replace(input=story.input), f"{story.advice}."
-    return diagnosis("error", kind, cause, story.account, fix, symptom=symptom)
+    values = exam.given.kernels.array(step.inputs[given]) if given in step.inputs else np.zeros(1)
+    was_cast = given.dtype == "float16" and not np.isnan(values).any() and np.isinf(values).any()
+    if given not in step.batch:
+        key, kind = ("made_inf", "constant-lost") if was_cast else ("made_bad", "non-finite-input")
+        return Diagnosis("error", kind, node, [say(key, op=node)], advice(f"{key}_advice"), seen)
+    name, what = step.batch[given], "NaN" if np.isnan(values).any() else "inf"
+    why = [say("batch_holds", name=name, what=what, which=~np.isfinite(values))]
+    copies = downstream([given], lambda v: v not in step.learned and v.is_floating)
+    is_meant = any(value.node.does(Does.TESTS_FINITE) for value in copies & step.behind_loss) or (
+        measures.LOSS not in exam.spoiled
+        and any(v.node.does(Does.SELECTS) for v in step.behind_loss)
+    )
+    remedy = Rewrite(say("clean_data"), [Change(Form.FILLED, given)])
+    if was_cast:
+        why.append(say("was_cast"))
+    elif is_meant:
+        why.append(say("masked_late", op=node, what=what))
+        users = {v.node for v in copies & step.learned & step.behind_loss}
+        met = [
+            (v, n) for n in users for v in n.inputs if v in copies - step.learned and v.is_floating
+        ]
+        remedy = Rewrite(say("mask_first", name=name), [Change(Form.FILLED, *pair) for pair in met])
+    tried = remedy.tried(exam, {}) if remedy.changes and not was_cast else None
+    fix = tried or Fix(say("keep_data_wide") if was_cast else remedy.wording)
+    return Diagnosis("error", "non-finite-input", node, why, fix, seen, input=name)

@@ -5,71 +5,57 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-import tensorflow as tf
 
-from probe._core.formats import TARGETS
-from probe._explain.examination import Examination
-from probe._explain.rules.accusation import accuse
-from probe._explain.search.suspects import is_constant, lost_constant
-from probe._explain.trace.location import locate
-from probe._explain.trace.program import HALVES, RESHAPES, Value, constant_of, downstream, source
-from probe._findings.finding import Finding, diagnosis
-from probe._findings.parts import Harm, Symptom
+from probe._explain.evidence.damage import is_constant, lost_constant
+from probe._explain.evidence.examination import Examination
+from probe._explain.program.graph import FLOAT16, FORMATS, HALVES, Value, constant_in, downstream
+from probe._explain.program.traits import Does
+from probe._explain.rules.diagnosis import Diagnosis, Seen, advice
+from probe._explain.wording.phrase import say
+from probe._findings.parts import Harm
 
-_MAX_CONSTANTS = 3
-_KEEPS_A_FLOOR = {
-    "AddV2",
-    "Add",
-    "Maximum",
-    "Minimum",
-    "ClipByValue",
-    "Cast",
-    "Identity",
-    "Sum",
-    "Mean",
-    *RESHAPES,
-}
-_POLES = {"RealDiv", "Div", "Reciprocal", "Log", "Sqrt", "Rsqrt", "Pow"}
-_FLOAT16_MAX = TARGETS["float16"].max
+_MOST_CONSTANTS = 3
+_KEEPS_A_FLOOR = Does.ADDS | Does.CLAMPS | Does.CASTS | Does.COPIES | Does.REDUCES | Does.RESHAPES
 
 
-def near_overflow(exam: Examination) -> Iterator[Finding]:
+def near_overflow(exam: Examination) -> Iterator[Diagnosis]:
     """The first layer whose output is within a factor of 2 of overflow."""
-    for value, largest in exam.layer_sizes.peaks.items():
-        if value.dtype == tf.float16 and _FLOAT16_MAX / 2 < largest <= _FLOAT16_MAX:
-            why = f"A layer's output reaches {largest:,.0f}; float16 ends at {_FLOAT16_MAX:,.0f}."
-            fix = (
-                "normalise its input, use mixed_bfloat16, or let probe.plan choose float32 layers."
-            )
-            cause, symptom = locate(exam.step, value.node), Symptom(Harm.GROWTH)
-            yield diagnosis("warning", "near-overflow", cause, why, fix, symptom=symptom)
+    for value, size in exam.layer_sizes.peaks.items():
+        if value.dtype == "float16" and FLOAT16.max / 2 < size <= FLOAT16.max:
+            why, fix = [say("near_overflow", size=size, form=FLOAT16)], advice("make_room")
+            yield Diagnosis("warning", "near-overflow", value.node, why, fix, Seen(Harm.GROWTH))
             return
 
 
-def lost_constants(exam: Examination) -> list[Finding]:
-    step = exam.step
-    findings: dict[str, Finding] = {}
-    for node in step.program.nodes:
-        if node not in step.halves or not is_constant(node) or node.outputs[0].dtype not in HALVES:
+def lost_constants(exam: Examination) -> list[Diagnosis]:
+    step, found = exam.step, dict[float, Diagnosis]()
+    for node in filter(is_constant, step.nodes):
+        value = node.outputs[0]
+        if value.dtype not in HALVES or not (
+            value in step.behind_gradients or node.origin.optimizer
+        ):
             continue
-        if node.outputs[0] not in step.behind_gradients and not node.origin.optimizer:
-            continue
-        exact = constant_of(source(node.outputs[0]).node)
-        rounded = exact.astype(node.half.as_numpy_dtype).astype(np.float32)
-        damage = lost_constant(node, rounded, exact, TARGETS[node.half.name])
-        if damage and (rounded.any() or _is_missed(node.outputs[0])):
-            opening = "This does no harm in this step, but may in another."
-            finding = accuse(exam, [node], {node: damage}, None, opening, severity="warning")
-            findings.setdefault(damage.account, finding)
-    return list(findings.values())[:_MAX_CONSTANTS]
+        exact = np.asarray(constant_in(value), np.float32)
+        rounded = exact.astype(value.dtype).astype(np.float32)
+        damage = lost_constant(node, rounded, exact, FORMATS[value.dtype])
+        if damage and (rounded.any() or _is_missed(value)):
+            why = [say("no_harm_yet"), say("does", op=node, what=damage.account)]
+            key = (
+                "wide_variables"
+                if node.origin.optimizer
+                else "other_constant"
+                if damage.constant
+                else "compute_wide"
+            )
+            fix = advice(key, dtype=value.dtype, constant=damage.constant)
+            found.setdefault(
+                damage.account.facts["before"], Diagnosis("warning", damage.kind, node, why, fix)
+            )
+    return list(found.values())[:_MOST_CONSTANTS]
 
 
 def _is_missed(constant: Value) -> bool:
     """A tiny term matters only as a factor, or where it keeps an op away from a pole."""
-
-    def passes_on(value: Value) -> bool:
-        return value is constant or value.node.type in _KEEPS_A_FLOOR
-
-    users = {value.node.type for value in constant.children}
-    reached = {v.node.type for v in downstream([constant], passes_on) if not v.node.origin.backward}
-    return not users <= _KEEPS_A_FLOOR or bool(reached & _POLES)
+    reached = downstream([constant], lambda v: v is constant or v.node.does(_KEEPS_A_FLOOR))
+    guards = any(v.node.traits.domain and not v.node.origin.backward for v in reached)
+    return guards or not all(user.node.does(_KEEPS_A_FLOOR) for user in constant.children)

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from probe._analysis.thresholds import (
+from probe._core.formats import Format
+from probe._explain.engine import measures
+from probe._explain.engine.measures import LOSS, Measures, Quantity
+from probe._explain.limits import (
     ABOVE_NOISE,
     HARMFUL,
     NOTICEABLE,
     PLAN_LAYER_ERROR,
     PLAN_LOSS_ERROR,
 )
-from probe._core.formats import Format
-from probe._explain.replay import measures
-from probe._explain.replay.measures import LOSS, Measures, Quantity, percent
-from probe._explain.trace.step import Variable
+from probe._explain.program.step import Variable
+from probe._explain.wording.writer import name_of, percent
 from probe._tf.plan.trial import Trial
 
 _ALL_GRADIENTS = Quantity("gradient")
@@ -75,7 +76,7 @@ class Reference:
         subject = {
             LOSS: "the loss is" if self._has_loss else "the outputs are",
             _ALL_GRADIENTS: "the gradients are",
-        }.get(name, f"{name} is")
+        }.get(name, f"{name_of(name)} is")
         if error == math.inf:
             return f"{subject} not finite"
         noise = self._noise[name]

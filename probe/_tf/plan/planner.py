@@ -13,11 +13,10 @@ import tensorflow as tf
 
 from probe._core.formats import TARGETS
 from probe._core.progress import Progress
-from probe._explain.examination import Examination
-from probe._explain.precedence import apply_rules
-from probe._explain.replay.replayer import Replayer
-from probe._explain.rules.obstacles import summary
-from probe._explain.trace.step import Step
+from probe._explain.engine.replayer import Replayer
+from probe._explain.evidence.examination import Examination
+from probe._explain.mend.search import must_stay_wide
+from probe._explain.wording.writer import findings_of
 from probe._findings.finding import Findings
 from probe._keras import keras_parts
 from probe._tf.plan.agreement import Errors, Reference
@@ -26,14 +25,16 @@ from probe._tf.plan.contents import POLICIES, SAVES_CASTS, Contents
 from probe._tf.plan.layout import Layout, install, under_policy
 from probe._tf.plan.ranges import Ranges
 from probe._tf.plan.result import Plan
-from probe._tf.plan.search import Fault, between_wide, find_culprits
+from probe._tf.plan.saving_casts import between_wide
 from probe._tf.plan.task import Task, make_task
 from probe._tf.plan.tree import OUTSIDE, Tree
 from probe._tf.plan.trial import RunError, Trial
 from probe._tf.plan.work import matrix_work
 from probe._tf.private.names import PLANS
 from probe._tf.replay.capture import capture
+from probe._tf.replay.errors import summary
 from probe._tf.replay.kernels import true_float32
+from probe._tf.replay.traced import Traced
 
 
 def plan(
@@ -176,7 +177,7 @@ class _Planner:
             self._results[layout] = errors
             if not errors.fault:
                 work = matrix_work(trial)
-                narrow = sum(count for node, count in work.items() if node.half)
+                narrow = sum(count for node, count in work.items() if node.is_half)
                 self._shares[layout] = narrow / work.total() if work else None
         return self._results[layout]
 
@@ -205,8 +206,8 @@ class _Planner:
             free = between_wide(boundaries, self.first.calls.made, closed, {*work, *stuck})
             return frozenset(closed | free)
 
-        def extend(fault: Fault) -> bool:
-            culprits = find_culprits(candidates, self.reasons, fault)
+        def extend(fault: Callable[[frozenset[int]], str]) -> bool:
+            culprits = must_stay_wide(candidates, self.reasons, fault)
             for group, harm in (culprits or {}).items():
                 self.reasons[group] = f"with it in {self.half}, {harm}"
             return culprits is not None
@@ -249,8 +250,8 @@ class _Planner:
         """`before` is None where float32 fails too."""
         self.progress.stage("explaining why no plan can help")
         with install(self.tree, widest):
-            step = Step(capture(self.task.unscaled_step(), self.task.batch))
-            found = apply_rules(Examination(Replayer(step, self.progress)))
+            step = Traced(capture(self.task.unscaled_step(), self.task.batch)).step
+            found = findings_of(Examination(Replayer(step, self.progress)))
         # What does measured harm goes before any other mistake.
         harms = [finding for finding in found if finding.symptom]
         others = [f for f in found if not f.symptom and f.kind != "not-replayed"]

@@ -8,27 +8,25 @@ import statistics
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-import tensorflow as tf
-
-from probe._analysis.thresholds import MASK_SIZE, PLAN_HEADROOM
+from probe._analysis.thresholds import MASK_SIZE
 from probe._core.formats import Format
 from probe._core.text import number
-from probe._explain.replay.replayer import Event
-from probe._explain.search.sizes import peak_of
-from probe._explain.trace.location import forward_of, op_name
-from probe._explain.trace.program import HALVES, Node, Value, downstream, source
+from probe._explain.engine.measures import peak_of
+from probe._explain.engine.replayer import Event
+from probe._explain.limits import GOOD_GRADIENT, PLAN_HEADROOM
+from probe._explain.program.graph import HALVES, Node, Value, downstream, source
+from probe._explain.program.traits import Does
+from probe._explain.wording.places import op_name
 from probe._tf.plan.boundaries import Boundaries
 from probe._tf.plan.tree import OUTSIDE
 from probe._tf.plan.trial import Trial
 from probe._tf.private import layer_kinds
 from probe._tf.private.compiling import KERAS_SCALE
 
-_AMPLE_GRADIENT = 2.0**8
 _HIGHEST_SCALE = 2.0**100
 _INPUT = "its input reaches"
-_KEEPS_A_MASK = {"Add", "AddV2", "Sub", "Mul", "Neg", "Select", "SelectV2", "Cast", "Identity"}
-_KEEPS_A_MASK |= {"Reshape", "ExpandDims", "Transpose", "StridedSlice", "Tile", "BroadcastTo"}
-_KEEPS_A_MASK |= {"Fill", "Max", "StopGradient"}
+_KEEPS_A_MASK = Does.ADDS | Does.SUBTRACTS | Does.MULTIPLIES | Does.NEGATES | Does.PICKS_EXTREME
+_KEEPS_A_MASK |= Does.MOVES | Does.CASTS | Does.PASSES_ON
 
 
 class Peak(NamedTuple):
@@ -48,25 +46,27 @@ class Ranges:
         step = trial.step
         self.nodes: dict[int, list[Node]] = collections.defaultdict(list)
         """Each group's 16-bit ops."""
-        for node in step.program.nodes:
-            if node.half and not self._widens_outputs(node):
+        for node in step.nodes:
+            if node.is_half and not self._widens_outputs(node):
                 self.nodes[boundaries.leaders[trial.owner(node)]].append(node)
         self._sizes: dict[Value, float] = {}
         self._peaks: dict[int, list[Peak]] = collections.defaultdict(list)
         if form.name == "float16":  # bfloat16 has float32's range
-            trial.replayer(1.0).run("measuring every op's range", observer=self, until="gradients")
+            trial.replayer(1.0).run(
+                "measuring every op's range", observers=[self], until="gradients"
+            )
             self._collect()
         self._lowest_scale = self._find_lowest_scale()
 
     def __call__(self, event: Event) -> None:
         node = event.node
-        if not node.half:
+        if not node.is_half:
             return
         given = zip(node.inputs, event.inputs, strict=True)
         fresh = [(v, tensor) for v, tensor in given if v not in self._sizes]
         for value, tensor in [*fresh, *zip(node.outputs, event.results, strict=False)]:
             if value.dtype in HALVES:
-                self._sizes[value] = max(self._sizes.get(value, 0), peak_of(tensor))
+                self._sizes[value] = max(self._sizes.get(value, 0), peak_of(event.array(tensor)))
 
     def too_large(self) -> dict[int, str]:
         """The groups that overflow, or lack headroom, each with the reason."""
@@ -84,7 +84,7 @@ class Ranges:
         largest = max((p.size for peaks in narrow for p in peaks if p.is_scaled), default=0)
         if not largest:
             return KERAS_SCALE
-        wanted = min(max(KERAS_SCALE, _AMPLE_GRADIENT / largest), _HIGHEST_SCALE)
+        wanted = min(max(KERAS_SCALE, GOOD_GRADIENT / largest), _HIGHEST_SCALE)
         return max(self._lowest_scale, self._scale_for(largest, at_most=wanted))
 
     def _scale_for(self, gradient: float, at_most: float) -> float:
@@ -126,7 +126,7 @@ class Ranges:
 
     def _held(self) -> Iterator[tuple[int, Value, str]]:
         trial, tree, leaders = self._trial, self._boundaries.tree, self._boundaries.leaders
-        values = trial.step.program.values
+        values = trial.traced.program.values
         # A layer holds what it is given and what its sublayers return, even with no op on them.
         for call in trial.calls.made:
             if not tree.is_graph(call.layer) and layer_kinds.autocasts(tree.layers[call.layer]):
@@ -150,27 +150,29 @@ class Ranges:
 
     def _subject(self, node: Node) -> str:
         origin = source(node.outputs[0]).node
-        if origin.type == "Const":
+        if origin.constant:
             return "a constant is"
-        if node.type == "Cast" and not node.origin.backward:
-            is_weight = origin.type == "ReadVariableOp"
+        if node.does(Does.CASTS) and not node.origin.backward:
+            is_weight = origin.does(Does.READS)
             return "a weight reaches" if is_weight else _INPUT
-        return f"{op_name(self._trial.step, node)} reaches"
+        return f"{op_name(node)} reaches"
 
     def _steady(self) -> set[Value]:
         step = self._trial.step
-        fixed = self._sizes.keys() - downstream(step.program.main.parameters)
+        fixed = self._sizes.keys() - downstream(step.main.parameters)
         masks = {value for value in fixed if self._sizes[value] >= MASK_SIZE}
-        for node in step.program.nodes:
+        for node in step.nodes:
             masked = [value for value in node.inputs if value in masks]
             # A large constant that multiplies an activation is a gain, not a mask.
-            is_gain = node.type == "Mul" and not step.learned.isdisjoint(set(node.inputs) - masks)
-            if masked and node.type in _KEEPS_A_MASK and not is_gain:
+            is_gain = node.does(Does.MULTIPLIES) and not step.learned.isdisjoint(
+                set(node.inputs) - masks
+            )
+            if masked and node.does(_KEEPS_A_MASK) and not is_gain:
                 masks.update(node.outputs)
         return fixed | masks
 
     def _widens_outputs(self, node: Node) -> bool:
         """A loss's own cast to float32, or its gradient. It holds what the last layer does."""
-        forward = forward_of(self._trial.step, node)
-        is_widening = forward.type == "Cast" and forward.outputs[0].dtype == tf.float32
+        forward = node.forward
+        is_widening = forward.does(Does.CASTS) and forward.outputs[0].dtype == "float32"
         return is_widening and self._trial.owner(node) == OUTSIDE

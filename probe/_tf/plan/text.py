@@ -9,7 +9,7 @@ import textwrap
 
 from probe._core.tables import share
 from probe._core.text import counted, printable, table
-from probe._explain.replay.measures import percent
+from probe._explain.wording.writer import percent
 from probe._tf.plan.agreement import Errors
 from probe._tf.plan.contents import SAVES_CASTS, Contents
 from probe._tf.plan.tree import OUTSIDE

@@ -6,8 +6,8 @@ import collections
 import contextlib
 import math
 
-from probe._explain.replay.replayer import Event
-from probe._explain.trace.program import Node
+from probe._explain.engine.replayer import Event
+from probe._explain.program.graph import Node
 from probe._tf.plan.trial import Trial
 
 _MATMULS = {"MatMul": "transpose_a"} | {f"BatchMatMul{v}": "adj_x" for v in ("", "V2", "V3")}
@@ -30,7 +30,7 @@ def matrix_work(trial: Trial) -> collections.Counter[Node]:
             work[event.node] += products
 
     with contextlib.suppress(_ForwardPassEnded):
-        trial.replayer(1.0).run("counting matrix work", observer=count, until="gradients")
+        trial.replayer(1.0).run("counting matrix work", observers=[count], until="gradients")
     return work
 
 
@@ -38,17 +38,17 @@ def _multiplications(event: Event) -> int:
     node = event.node
     shapes = [tuple(tensor.shape) for tensor in event.inputs]
     results = math.prod(event.results[0].shape) if event.results else 0
-    if node.type in _MATMULS:
-        return results * shapes[0][-2 if node.op.get_attr(_MATMULS[node.type]) else -1]
-    if node.type in ("Conv", "Conv2D", "Conv3D"):
+    if node.name in _MATMULS:
+        return results * shapes[0][-2 if node.op.get_attr(_MATMULS[node.name]) else -1]
+    if node.name in ("Conv", "Conv2D", "Conv3D"):
         return results * math.prod(shapes[1][:-1])
-    if node.type == "DepthwiseConv2dNative":
+    if node.name == "DepthwiseConv2dNative":
         return results * math.prod(shapes[1][:2])
-    if node.type in ("Conv2DBackpropInput", "Conv3DBackpropInputV2"):  # transposed convolutions
+    if node.name in ("Conv2DBackpropInput", "Conv3DBackpropInputV2"):  # transposed convolutions
         return math.prod(shapes[2]) * math.prod(shapes[1][:-1])
-    if node.type.startswith("CudnnRNN"):
+    if node.name.startswith("CudnnRNN"):
         return math.prod(shapes[0][:2]) * math.prod(shapes[3])
-    if node.type == "Einsum" and len(shapes) == 2:
+    if node.name == "Einsum" and len(shapes) == 2:
         operands, _, kept = node.op.get_attr("equation").decode().partition("->")
         before, _, after = operands.partition(",")[0].partition("...")
         sizes = dict(zip(before, shapes[0], strict=False))

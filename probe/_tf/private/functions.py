@@ -195,9 +195,14 @@ def register_functions(library: Any, owner: Any) -> None:
 
 
 def run_op(op_type: str, output_count: int, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> Any:
-    """Run one kernel eagerly, unseen by any tape. `attrs` alternates names and values."""
-    name = op_type.encode()
-    return execute.execute(name, output_count, list(inputs), attrs or None, context.context()) or []
+    """Run one kernel eagerly. `attrs` alternates names and values."""
+    given = list(inputs)
+    results = execute.execute(
+        op_type.encode(), output_count, given, attrs or None, context.context()
+    )
+    if results and execute.must_record_gradient():
+        execute.record_gradient(op_type, given, attrs, results)
+    return results or []
 
 
 def read_only_array(tensor: Any) -> Any:

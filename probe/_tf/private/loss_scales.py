@@ -34,6 +34,10 @@ class LossScale(Protocol):
     def unscales_itself(self) -> bool:
         """False if the optimizer is handed gradients that its user has unscaled."""
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether it is probe's own scaler, which sets the scale from the gradients."""
+
     def now(self) -> Any:
         """What the gradients now in hand are multiplied by: a number or a tensor."""
 
@@ -45,7 +49,7 @@ class FixedScale:
     optimizer: Any
     initial: float
     variable = None
-    skips = False
+    skips = is_measured = False
     unscales_itself = True
 
     def now(self) -> Any:
@@ -53,14 +57,23 @@ class FixedScale:
 
 
 @dataclass(frozen=True)
-class Keras3Scale:
+class _Wrapper:
+    """A `LossScaleOptimizer`: Keras's, or probe's in its place."""
+
     optimizer: Any
-    skips = True
-    unscales_itself = True
 
     @property
     def initial(self) -> float:
         return float(self.optimizer.initial_scale)
+
+    @property
+    def is_measured(self) -> bool:
+        return hasattr(self.optimizer, "_probe_scaler")
+
+
+class Keras3Scale(_Wrapper):
+    skips = True
+    unscales_itself = True
 
     @property
     def variable(self) -> Any:
@@ -70,14 +83,8 @@ class Keras3Scale:
         return self.initial if self.variable is None else _now(self.optimizer, self.variable.value)
 
 
-@dataclass(frozen=True)
-class Keras2Scale:
-    optimizer: Any
+class Keras2Scale(_Wrapper):
     unscales_itself = False
-
-    @property
-    def initial(self) -> float:
-        return float(self.optimizer.initial_scale)
 
     @property
     def variable(self) -> Any:

@@ -20,6 +20,7 @@ import tensorflow as tf
 
 from probe._core.patching import Patches, unconverted
 from probe._core.private import imported
+from probe._explain.program.graph import Origin
 from probe._keras.keras_parts import (
     is_keras_2,
     loaded_packages,
@@ -34,19 +35,6 @@ execute = imported("tensorflow.python.eager.execute")
 record = imported("tensorflow.python.eager.record")
 polymorphic_function = imported("tensorflow.python.eager.polymorphic_function.polymorphic_function")
 ops = imported("tensorflow.python.framework.ops")
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What was running when an op was made."""
-
-    layers: tuple[str, ...] = ()
-    optimizer: str = ""
-    scales_loss: bool = False
-    unscales: bool = False  # Keras 2 only: Keras 3 does it inside the optimizer
-    compiled: bool = False
-    backward: bool = False
-    forward: Any = None  # the op that this one differentiates
 
 
 @dataclass
@@ -364,7 +352,10 @@ class NoteTaker(Hooks):
 
 
 def literal_of(value: Any, tensor: Any) -> np.ndarray | None:
-    """What a 16-bit tensor was made of, before it was rounded."""
+    """What a tensor was made of, before it was rounded to 16 bits, or to 0, 1 or inf in float32."""
+    if type(value) is float and tensor.dtype is tf.float32 and value not in (0, 1):
+        is_lost = not 1e-38 < abs(value) < 3e38 or abs(value - 1) < 3e-8
+        return np.full(tuple(tensor.shape), value) if is_lost else None
     if tensor.dtype in (tf.float16, tf.bfloat16):
         with contextlib.suppress(TypeError, ValueError), np.errstate(all="ignore"):
             exact, shape = np.array(value, np.float32), tuple(tensor.shape)

@@ -22,6 +22,8 @@ from probe._tf.private.witness import GraphNotes
 from probe._tf.replay.capture import Trace, capture
 from probe._tf.replay.kept import Kept
 
+_SENT = (tracing.__name__, Trace.__module__, tracing.Origin.__module__)
+
 
 def capture_apart(step: Any, batch: Sequence[Any], *, training: bool) -> Trace:
     """As `capture` does. Raises `ForkError` if the step cannot be traced to its end there."""
@@ -55,7 +57,7 @@ class _Packer(pickle.Pickler):
             return "value", item.numpy(), item.dtype.name
         module = type(item).__module__.partition(".")[0]
         is_data = module in ("builtins", "numpy", "ml_dtypes", "traceback")
-        if is_data or type(item).__module__ in (tracing.__name__, Trace.__module__):
+        if is_data or type(item).__module__ in _SENT:
             return None
         self.objects.add(id(item))
         return "object", id(item), type(item).__qualname__

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._analysis.thresholds import HARMFUL
+from probe._explain.limits import HARMFUL
 from probe._tf.private.call_log import Exchange
 
 

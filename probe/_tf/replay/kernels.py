@@ -1,37 +1,44 @@
-"""Run one op, in its own precision or in float32."""
+"""Run one of TensorFlow's ops, in its own precision or in a wider one."""
 
 from __future__ import annotations
 
 import contextlib
-import enum
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.trace.program import Node, is_half
-from probe._tf.private import functions
-from probe._tf.private.functions import PYTHON_CALLS, read_only_array, run_op
+from probe._explain.engine.framework import NotRunnable, OpFailed, Precision
+from probe._explain.program.changes import Change
+from probe._explain.program.graph import HALVES, Node, Value
+from probe._explain.program.traits import Does
+from probe._explain.wording.phrase import say
+from probe._tf.private.call_log import Exchange
+from probe._tf.private.functions import read_only_array, run_op
 from probe._tf.private.variables import scratch_variable
+from probe._tf.replay import forms
+from probe._tf.replay.kept import Kept, answer, turn_with
 
-VARIABLE_READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
-# In float32 these would compute something else.
-_FIXED_FORMAT = {"Bitcast", "DecodeRaw", "ParseTensor", "XlaCallModule", *PYTHON_CALLS}
-# These accumulate in float32 on any device, and their 16-bit CPU kernels are very slow.
-_CONTRACTIONS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv")
+TABLE_READERS = {"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"}
+_WORLD_CHANGERS = ("Write", "Save", "MergeV2Checkpoints", "Abort", "Collective", "Nccl")
+# In another format these would compute something else.
+_FIXED_FORMAT = {"Bitcast", "DecodeRaw", "ParseTensor", "XlaCallModule"}
 # XLA accumulates these in float32, where TensorFlow's own kernels may not.
-_REDUCTIONS = {"Sum", "Mean", "BiasAddGrad", "Softmax", "LogSoftmax", "AvgPool", "L2Loss"}
+_FUSED_SUMS = {"Sum", "Mean", "BiasAddGrad", "Softmax", "LogSoftmax", "AvgPool", "L2Loss"}
 _FLOAT16_SPARE_BITS = 13
 _SMALL_DRAW = 2.0**-12
 
-
-class Precision(enum.Enum):
-    NATIVE = enum.auto()
-    FLOAT32 = enum.auto()
-    # The format's mantissa with float32's range and accumulators: what rounding alone costs.
-    ROUNDED = enum.auto()
+# What each precision makes of the graph's dtypes. It is an index into this.
+_AS_WRITTEN, _FLOAT32, _FLOAT64 = range(3)
+_DTYPES = (
+    {name: tf.as_dtype(name) for name in (*HALVES, "float32", "float64")},
+    dict.fromkeys((*HALVES, "float32"), tf.float32) | {"float64": tf.float64},
+    dict.fromkeys((*HALVES, "float32", "float64"), tf.float64),
+)
 
 
 @contextlib.contextmanager
@@ -48,161 +55,246 @@ def true_float32() -> Iterator[None]:
 def cast(tensor: Any, dtype: Any) -> Any:
     if tensor.dtype is dtype:
         return tensor
-    attrs = ("SrcT", tensor.dtype, "DstT", dtype, "Truncate", False)
-    return run_op("Cast", 1, [tensor], attrs)[0]
+    return run_op("Cast", 1, [tensor], ("SrcT", tensor.dtype, "DstT", dtype, "Truncate", False))[0]
 
 
-def widened(dtype: Any) -> Any:
-    return tf.float32 if is_half(dtype) else dtype
-
-
-def to_numpy(tensor: Any) -> np.ndarray:
-    """In at least float32. Do not change it: it may be the tensor's own memory."""
-    return read_only_array(cast(tensor, widened(tensor.dtype)))
-
-
-def is_finite(array: np.ndarray) -> bool:
-    return bool(np.isfinite(array).all())
-
-
-def is_random(node: Node) -> bool:
-    return functions.is_random(node.type)
-
-
-def without_zeros(uniform: Any) -> Any:
-    """A 16-bit uniform draw is exactly 0 once in 128 or 1,024 times; a float32 one hardly ever."""
-    return tf.maximum(cast(uniform, tf.float32), _SMALL_DRAW)
-
-
-def writes_variables(node: Node) -> bool:
-    has_handle = any(value.dtype is tf.resource for value in node.inputs)
-    return has_handle and node.type not in VARIABLE_READERS
-
-
-def is_repeatable(node: Node) -> bool:
-    """Whether running the op again in float32 gives a result to compare with."""
-    containers = any(value.dtype is tf.variant for value in (*node.inputs, *node.outputs))
-    return not (containers or is_random(node) or node.type in _FIXED_FORMAT)
+def widened(tensor: Any) -> Any:
+    """There is one object for each dtype, and `==` on them is slow."""
+    is_half = tensor.dtype is tf.float16 or tensor.dtype is tf.bfloat16
+    return cast(tensor, tf.float32) if is_half else tensor
 
 
 class Kernels:
-    """Runs ops as pure functions: a variable goes in as its value, and comes out after the outputs.
+    """`kept` has the results of the ops that must not be run again."""
 
-    Tensors may arrive in either precision; `dtypes` says what the graph has for each input.
-    """
-
-    def __init__(self) -> None:
-        self._attrs: dict[tuple[Node, bool], tuple[Any, ...]] = {}
-        self._constants: dict[tuple[Node, bool], Any] = {}
+    def __init__(self, kept: Kept | None, narrow: int = _AS_WRITTEN) -> None:
+        self._kept, self._narrow = kept, narrow
+        self._attrs: dict[tuple[Node, int], tuple[Any, ...]] = {}
+        self._constants: dict[tuple[Node, int], Any] = {}
+        self._draws: dict[tuple[Node, int], list[Any]] = {}
         self._on_cpu = not tf.config.list_logical_devices("GPU")
 
+    @functools.cached_property
+    def finer(self) -> Kernels:
+        twin = Kernels(self._kept, _FLOAT32)
+        twin._draws = self._draws
+        return twin
+
+    def array(self, tensor: Any) -> np.ndarray:
+        return np.asarray(read_only_array(widened(tensor)))
+
+    def tensor(self, array: np.ndarray | float, dtype: str) -> Any:
+        return tf.cast(tf.constant(np.asarray(array)), dtype)
+
+    def changed(self, change: Change, tensor: Any, seen: Mapping[Value, Any]) -> Any:
+        return forms.changed(change, tensor, seen)
+
+    @contextlib.contextmanager
+    def differentiating(self, sources: Sequence[Any]) -> Iterator[Callable[..., list[Any]]]:
+        def differentiate(target: Any, wanted: Sequence[Any]) -> list[Any]:
+            with tape.stop_recording():
+                found = tape.gradient(target, wanted, unconnected_gradients="zero")
+                return list(map(tf.convert_to_tensor, found))
+
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(sources)
+            yield differentiate
+
     def run(
-        self, node: Node, inputs: Sequence[Any], dtypes: Sequence[Any], precision: Precision
+        self,
+        node: Node,
+        inputs: Sequence[Any],
+        dtypes: Sequence[str],
+        precision: Precision,
+        turn: int = 0,
     ) -> list[Any]:
-        if not node.half or is_random(node) or node.type in _FIXED_FORMAT:
-            return self._run(node, inputs, dtypes, wide=False)
-        if not is_repeatable(node):
-            # Lists and optionals always hold float32, so that either precision can use them.
-            return self._run(node, inputs, dtypes, wide=True)
-        if precision is Precision.NATIVE:
-            return self._run_native(node, inputs, dtypes)
+        # A handle that is still here is not that of a variable.
+        if node.name not in TABLE_READERS and (
+            "handle" in dtypes or node.name.startswith(_WORLD_CHANGERS)
+        ):
+            raise NotRunnable(say("not_copyable"))
+        level = self._narrow + (precision is not Precision.NARROW)
         try:
-            results = self._run(node, inputs, dtypes, wide=True)
-        except tf.errors.NotFoundError:
-            return self._run(node, inputs, dtypes, wide=False)
-        if precision is Precision.FLOAT32:
-            return results
-        pairs = zip(results, _result_dtypes(node, dtypes), strict=True)
-        return [_round_mantissa(result, dtype) for result, dtype in pairs]
-
-    def _run_native(self, node: Node, inputs: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
-        accumulates_wide = (self._on_cpu and node.type.startswith(_CONTRACTIONS)) or (
-            node.origin.compiled and node.type in _REDUCTIONS
-        )
-        if not accumulates_wide:
-            try:
-                return self._run(node, inputs, dtypes, wide=False)
-            except (tf.errors.NotFoundError, tf.errors.UnimplementedError):
-                pass  # Only XLA has a kernel for this format.
-        results = self._run(node, list(map(cast, inputs, dtypes)), dtypes, wide=True)
-        return list(map(cast, results, _result_dtypes(node, dtypes)))
-
-    def _run(
-        self, node: Node, inputs: Sequence[Any], dtypes: Sequence[Any], *, wide: bool
-    ) -> list[Any]:
-        if node.type == "Const":
-            return [self._constant(node, wide)]
-        inputs = [
-            cast(tensor, tf.float32 if wide else dtype) if is_half(dtype) else tensor
-            for tensor, dtype in zip(inputs, dtypes, strict=True)
-        ]
-        if node.type == "ReadVariableOp":
-            return inputs
-        if node.type == "AssignVariableOp":
-            return inputs[1:]
-        if node.type == "BatchMatMulV2" and (product := _as_one_product(node, *inputs)) is not None:
-            return [product]
-        copies = {}
-        for i, value in enumerate(node.inputs):
-            if value.dtype is tf.resource and inputs[i].dtype is not tf.resource:
-                copies[i] = (scratch_variable(inputs[i]), inputs[i].dtype)
-                inputs[i] = copies[i][0]
-        if (node, wide) not in self._attrs:
-            self._attrs[node, wide] = _attrs_of(node, wide)
-        results = list(run_op(node.type, len(node.outputs), inputs, self._attrs[node, wide]))
-        if copies and writes_variables(node):
-            for handle, dtype in copies.values():
-                results += run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))
+            if precision is Precision.UNWRAPPED:
+                return self._unwrapped(node, inputs)
+            if node.does(Does.CALLS_OUT):
+                return self._call_python(node, inputs, dtypes, level, turn)
+            if node.does(Does.DRAWS):
+                return self._draw(node, inputs, dtypes, level, turn)
+            results = self._at(level, node, inputs, dtypes)
+        except tf.errors.OpError as error:
+            if isinstance(error, tf.errors.ResourceExhaustedError):
+                raise
+            raise OpFailed(re.sub(r"\{\{.*?\}\} *", "", error.message).split("\n")[0]) from None
+        if precision is Precision.ROUNDED and node.is_half:
+            return list(map(_round_mantissa, results, _result_dtypes(node, dtypes)))
         return results
 
-    def _constant(self, node: Node, wide: bool) -> Any:
-        if (node, wide) not in self._constants:
-            if wide and node.literal is not None:
-                tensor = tf.constant(node.literal)
-            else:
-                tensor = tf.constant(tf.make_ndarray(node.op.get_attr("value")))
-                tensor = cast(tensor, tf.float32 if wide else node.outputs[0].dtype)
-            self._constants[node, wide] = tensor
-        return self._constants[node, wide]
+    def _at(
+        self, level: int, node: Node, inputs: Sequence[Any], dtypes: Sequence[str]
+    ) -> list[Any]:
+        if node.name in _FIXED_FORMAT:
+            return self._run(_AS_WRITTEN, node, inputs, dtypes)
+        if "container" in dtypes or any(value.dtype == "container" for value in node.outputs):
+            # Lists and optionals always hold the wide format, so that both precisions can use it.
+            return self._run(self._narrow + 1, node, inputs, dtypes)
+        if level == _FLOAT64 and node.does(Does.CONVOLVES):  # very slow in float64
+            level = _FLOAT32
+        if level:
+            try:
+                return self._run(level, node, inputs, dtypes)
+            except (
+                tf.errors.NotFoundError,
+                tf.errors.InvalidArgumentError,
+                tf.errors.UnimplementedError,
+            ):
+                return (
+                    self._at(level - 1, node, inputs, dtypes)
+                    if level == _FLOAT64
+                    else self._run(0, node, inputs, dtypes)
+                )
+        # Products accumulate in float32 on any device, and their 16-bit CPU kernels are very slow.
+        is_product = self._on_cpu and node.does(Does.CONTRACTS | Does.CONVOLVES)
+        if not (
+            node.is_half and (is_product or (node.origin.compiled and node.name in _FUSED_SUMS))
+        ):
+            try:
+                return self._run(_AS_WRITTEN, node, inputs, dtypes)
+            except (tf.errors.NotFoundError, tf.errors.UnimplementedError):
+                if not node.is_half:  # else only XLA has a kernel for this format
+                    raise
+        results = self._run(_FLOAT32, node, _converted(_AS_WRITTEN, inputs, dtypes), dtypes)
+        return _converted(_AS_WRITTEN, results, _result_dtypes(node, dtypes))
+
+    def _run(
+        self, level: int, node: Node, inputs: Sequence[Any], dtypes: Sequence[str]
+    ) -> list[Any]:
+        if node.constant:
+            if (node, level) not in self._constants:
+                dtype = _DTYPES[level].get(node.outputs[0].dtype)
+                tensor = tf.constant(
+                    node.constant()
+                    if level and dtype
+                    else tf.make_ndarray(node.op.get_attr("value"))
+                )
+                self._constants[node, level] = cast(tensor, dtype or tensor.dtype)
+            return [self._constants[node, level]]
+        inputs = _converted(level, inputs, dtypes)
+        if node.name in ("ReadVariableOp", "AssignVariableOp"):
+            return inputs[-1:]
+        if node.name == "ResourceGather":
+            return [tf.gather(*inputs, batch_dims=node.op.get_attr("batch_dims"))]
+        if node.name == "BatchMatMulV2" and (product := _as_one_product(node, *inputs)) is not None:
+            return [product]
+        copies = []
+        for i, value in enumerate(node.inputs):
+            if value.dtype == "handle" and dtypes[i] != "handle":
+                copies.append((scratch_variable(inputs[i]), inputs[i].dtype))
+                inputs[i] = copies[-1][0]
+        if (node, level) not in self._attrs:
+            self._attrs[node, level] = _attrs_of(node, _DTYPES[level])
+        results = list(run_op(node.name, len(node.outputs), inputs, self._attrs[node, level]))
+        for handle, dtype in copies if _writes(node) else ():
+            results += run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))
+        return results
+
+    def _unwrapped(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
+        if node.does(Does.CASTS):
+            return [cast(inputs[0], tf.float64)]
+        if node.does(Does.WRITES):
+            return [cast(inputs[0], tf.float64) + cast(inputs[1], tf.float64)]
+        kinds = [argument.type_attr for argument in node.op.op_def.input_arg]
+        wide = [
+            cast(x, tf.float64) if kinds[min(i, len(kinds) - 1)] == "T" else x
+            for i, x in enumerate(inputs)
+        ]
+        attrs = list(_attrs_of(node, {}))
+        attrs[attrs.index("T") + 1] = tf.float64.as_datatype_enum
+        return run_op(node.name, 1, wide, tuple(attrs))
+
+    def _draw(
+        self, node: Node, inputs: Sequence[Any], dtypes: Sequence[str], level: int, turn: int
+    ) -> list[Any]:
+        if self._kept and node.op.name in self._kept.exchanges:
+            drawn = self._kept.exchanges[node.op.name][0].outputs
+        elif node.name.startswith("Stateless") or (node, turn) not in self._draws:
+            drawn = self._draws[node, turn] = self._run(_AS_WRITTEN, node, inputs, dtypes)
+            if node.name.startswith("Stateless"):
+                del self._draws[node, turn]
+        else:
+            drawn = self._draws[node, turn]
+        if level and node.does(Does.DRAWS_UNIFORM) and node.outputs[0].dtype in HALVES:
+            # A 16-bit draw is exactly 0 once in 128 or 1,024 times; a float32 one hardly ever.
+            return [tf.maximum(widened(drawn[0]), _SMALL_DRAW)]
+        return list(drawn)
+
+    def _call_python(
+        self, node: Node, inputs: Sequence[Any], dtypes: Sequence[str], level: int, turn: int
+    ) -> list[Any]:
+        if self._kept is None:
+            return self._run(_AS_WRITTEN, node, inputs, dtypes)
+        exchanges = self._kept.exchanges.setdefault(node.op.get_attr("token").decode(), [])
+        is_new, is_pure = turn == len(exchanges), node.name == "PyFuncStateless"
+        if self._kept.may_call and (is_new or is_pure):
+            results = self._run(_AS_WRITTEN, node, inputs, dtypes)
+            exchanges += [Exchange(_converted(_AS_WRITTEN, inputs, dtypes), list(results))] * is_new
+            return results
+        turn = turn_with(exchanges, inputs, turn) if is_pure else turn
+        is_linear = node.origin.backward and node.name == "EagerPyFunc"
+        given = answer(exchanges[turn], inputs, is_linear) if turn < len(exchanges) else None
+        if given is None:
+            raise NotRunnable(say("not_called_again"))
+        wanted = (_DTYPES[level].get(v.dtype) or tf.as_dtype(v.dtype) for v in node.outputs)
+        return [
+            cast(tf.convert_to_tensor(output, tf.string if dtype == tf.string else None), dtype)
+            for output, dtype in zip(given, wanted, strict=False)
+        ]
+
+
+def _converted(level: int, tensors: Sequence[Any], dtypes: Sequence[str]) -> list[Any]:
+    wanted = map(_DTYPES[level].get, dtypes)
+    return [
+        x if dtype is None else cast(x, dtype) for x, dtype in zip(tensors, wanted, strict=True)
+    ]
+
+
+def _writes(node: Node) -> bool:
+    return not node.does(Does.GATHERS | Does.READS | Does.READS_SHAPE)
 
 
 def _as_one_product(node: Node, x: Any, y: Any) -> Any:
     """A CPU multiplies a batch by one matrix many times faster as a single product."""
-    if (
-        y.shape[:-2].num_elements() != 1
-        or x.shape.rank < max(y.shape.rank, 3)
-        or node.op.get_attr("adj_x")
-        or not x.shape.num_elements()
-    ):
+    is_one_matrix = y.shape[:-2].num_elements() == 1 and x.shape.rank >= max(y.shape.rank, 3)
+    if not is_one_matrix or node.op.get_attr("adj_x") or not x.shape.num_elements():
         return None
     rows, matrix = tf.reshape(x, [-1, x.shape[-1]]), tf.reshape(y, y.shape[-2:])
     product = tf.matmul(rows, matrix, adjoint_b=node.op.get_attr("adj_y"))
     return tf.reshape(product, [*x.shape[:-1], product.shape[-1]])
 
 
-def _result_dtypes(node: Node, dtypes: Sequence[Any]) -> list[Any]:
-    pairs = zip(node.inputs, dtypes, strict=True)
-    written = [dtype for value, dtype in pairs if value.dtype is tf.resource]
-    return [value.dtype for value in node.outputs] + written * writes_variables(node)
+def _result_dtypes(node: Node, dtypes: Sequence[str]) -> list[str]:
+    written = [
+        dtype for value, dtype in zip(node.inputs, dtypes, strict=True) if value.dtype == "handle"
+    ]
+    return [value.dtype for value in node.outputs] + written * _writes(node)
 
 
-def _round_mantissa(tensor: Any, dtype: Any) -> Any:
-    if dtype != tf.float16:
-        return cast(tensor, dtype)
-    unit = 1 << _FLOAT16_SPARE_BITS
-    bits = tf.bitcast(tensor, tf.int32)
+def _round_mantissa(tensor: Any, dtype: str) -> Any:
+    if dtype != "float16" or tensor.dtype is not tf.float32:
+        return cast(tensor, tf.bfloat16) if dtype == "bfloat16" else tensor
+    unit, bits = 1 << _FLOAT16_SPARE_BITS, tf.bitcast(tensor, tf.int32)
     return tf.bitcast(tf.bitwise.bitwise_and(bits + unit // 2, -unit), tf.float32)
 
 
 _private_seeds = itertools.count(1 << 40)
 
 
-def _attrs_of(node: Node, wide: bool) -> tuple[Any, ...]:
+def _attrs_of(node: Node, dtypes: Mapping[str, Any]) -> tuple[Any, ...]:
     def convert(kind: str, value: Any) -> Any:
         if kind.startswith("list("):
             return [convert(kind[5:-1], item) for item in value]
         if kind == "type":
-            return (widened(value) if wide else value).as_datatype_enum
+            return dtypes.get(value.name, value).as_datatype_enum
         if kind == "shape":
             return tf.TensorShape(value)
         return value.name if kind == "func" else value

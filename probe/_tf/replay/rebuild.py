@@ -9,47 +9,46 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._explain.replay.replayer import SIDE_EFFECTS, TABLE_READERS, Replayer
-from probe._explain.trace.program import HALVES, Node, Value, downstream
-from probe._explain.trace.step import Step
+from probe._explain.engine.replayer import Replayer
+from probe._explain.program.graph import HALVES, Node, Value, downstream
+from probe._explain.program.step import Step
+from probe._explain.program.traits import Does
 from probe._tf.private import functions
-from probe._tf.replay.kernels import cast, widened
+from probe._tf.replay.capture import Trace
+from probe._tf.replay.kernels import TABLE_READERS, cast, widened
 
-_HALF_ENUMS = [dtype.as_datatype_enum for dtype in HALVES]
+_HALF_ENUMS = [tf.as_dtype(name).as_datatype_enum for name in HALVES]
 _FLOAT32_ENUM = tf.float32.as_datatype_enum
 
 
 class NotRebuildableError(Exception):
     def __init__(self, node: Node) -> None:
-        super().__init__(f"{node.type} acts on something that cannot be copied")
+        super().__init__(f"{node.name} acts on something that cannot be copied")
         self.node = node
 
 
 def rebuild(
-    replayer: Replayer, *, in_float32: bool = False, fetch: Sequence[Value] = ()
+    trace: Trace, replayer: Replayer, *, in_float32: bool = False, fetch: Sequence[Value] = ()
 ) -> Callable[[], list[Any]]:
     """A function that runs the step, compiled if the original is, and returns `fetch`."""
     step = replayer.step
-    definition = step.trace.function.graph.as_graph_def()
-    _disable(definition, _unwanted(step))
-    if in_float32:
-        _widen(definition)
-    _rename_functions(definition)
-    _fill_placeholders(definition)
+    definition = definition_without(trace, unwanted_ops(step), in_float32)
 
     def prepare(tensor: Any) -> Any:
-        return cast(tensor, widened(tensor.dtype)) if in_float32 else tensor
+        return widened(tensor) if in_float32 else tensor
 
     copies = {v.parameter: tf.Variable(prepare(replayer.start_of(v))) for v in step.variables}
     inputs = {value: prepare(x) for value, x in step.inputs.items() if value not in copies}
-    inputs |= {value: prepare(cast(x, value.dtype)) for value, x in replayer.forced.items()}
+    inputs |= {
+        value: prepare(cast(x, tf.as_dtype(value.dtype))) for value, x in replayer.forced.items()
+    }
 
     # The batch is an argument, so that the work on it is not folded into a constant.
-    @tf.function(autograph=False, jit_compile=step.trace.compiled)
+    @tf.function(autograph=False, jit_compile=trace.compiled)
     def run(*tensors: Any) -> list[Any]:
-        mapping = dict(zip(map(_name_of, inputs), tensors, strict=True))
-        mapping |= {_name_of(v): tf.convert_to_tensor(copy.handle) for v, copy in copies.items()}
-        names = [_name_of(value) for value in fetch]
+        mapping = dict(zip(map(tensor_name, inputs), tensors, strict=True))
+        mapping |= {tensor_name(v): tf.convert_to_tensor(copy.handle) for v, copy in copies.items()}
+        names = [tensor_name(value) for value in fetch]
         return tf.graph_util.import_graph_def(definition, mapping, names, name="step") or []
 
     functions.register_functions(definition.library, run)
@@ -58,35 +57,46 @@ def rebuild(
     return lambda: run(*inputs.values())
 
 
-def _name_of(value: Value) -> str:
+def definition_without(trace: Trace, nodes: set[Node], in_float32: bool = False) -> Any:
+    """The step's graph, ready to be imported."""
+    definition = trace.function.graph.as_graph_def()
+    _disable(definition, nodes)
+    if in_float32:
+        _widen(definition)
+    _rename_functions(definition)
+    _fill_placeholders(definition)
+    return definition
+
+
+def tensor_name(value: Value) -> str:
     return value.node.op.outputs[value.node.outputs.index(value)].name
 
 
-def _unwanted(step: Step) -> set[Node]:
+def unwanted_ops(step: Step) -> set[Node]:
     """Recording, logging and the like. Raises if the step's results need such an op."""
-    nodes = step.program.nodes
-    copied = downstream((v.parameter for v in step.variables), lambda v: v.dtype == tf.resource)
+    nodes = step.nodes
+    copied = downstream((v.parameter for v in step.variables), lambda v: v.dtype == "handle")
 
     def is_unsafe(node: Node) -> bool:
-        foreign = any(v.dtype == tf.resource and v not in copied for v in node.inputs)
-        is_harmless = node.bodies or node.type in {"Identity", *TABLE_READERS}
-        return (foreign and not is_harmless) or node.type in functions.PYTHON_CALLS
+        foreign = any(v.dtype == "handle" and v not in copied for v in node.inputs)
+        is_harmless = node.bodies or node.name in {"Identity", *TABLE_READERS}
+        return (foreign and not is_harmless) or node.does(Does.CALLS_OUT)
 
-    unwanted = {n for n in nodes if n.is_recording or n.type in SIDE_EFFECTS or is_unsafe(n)}
+    unwanted = {n for n in nodes if n.is_recording or n.does(Does.ONLY_ACTS) or is_unsafe(n)}
     needed = {value for node in nodes for body in node.bodies for value in body.results}
     for node in reversed(nodes):
         if node in unwanted and needed.intersection(node.outputs):
             if is_unsafe(node):
                 raise NotRebuildableError(node)
             unwanted.remove(node)
-        if node not in unwanted and node.type != "Identity":
+        if node not in unwanted and node.name != "Identity":
             needed.update(node.inputs)
-        elif node.type == "Identity":
+        elif node.name == "Identity":
             if node.outputs[0] in needed:
                 needed.update(node.inputs)
             elif node.inputs[0].node.is_recording or is_unsafe(node.inputs[0].node):
                 unwanted.add(node)
-    return {node for node in unwanted if node.type not in ("Placeholder", "NoOp")}
+    return {node for node in unwanted if node.name not in ("Placeholder", "NoOp")}
 
 
 def _bodies(definition: Any) -> dict[str, Iterable[Any]]:

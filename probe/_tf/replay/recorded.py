@@ -72,13 +72,28 @@ def with_kept(trace: Trace, kept: Kept) -> Trace:
     return trace
 
 
-def _transcribe(batch: Mapping[str, Any], write: Any) -> tuple[Trace, Transcript]:
+def arguments_for(trace: Trace, batch: Mapping[str, Any]) -> list[Any] | None:
+    """Another batch, as the trace takes it. None if it has other shapes."""
+    tensors = list(_flattened(batch)[2].values())
+    is_alike = [(t.shape, t.dtype) for t in tensors] == [
+        (t.shape, t.dtype) for t in trace.arguments
+    ]
+    return tensors if is_alike else None
+
+
+def _flattened(batch: Mapping[str, Any]) -> tuple[list[Any], list[str], dict[int, Any]]:
+    """Its leaves, their names, and the tensors among them by their place."""
     leaves, names = list[Any](), list[str]()
     for name, item in batch.items():
         for leaf_name, leaf in zip(leaf_names(name, item), tf.nest.flatten(item), strict=True):
             leaves += (parts := batch_leaves(leaf))
             names += [leaf_name] * len(parts)
     tensors = {i: t for i, leaf in enumerate(leaves) if (t := _as_tensor(leaf)) is not None}
+    return leaves, names, tensors
+
+
+def _transcribe(batch: Mapping[str, Any], write: Any) -> tuple[Trace, Transcript]:
+    leaves, names, tensors = _flattened(batch)
     trace = Trace(arguments=list(tensors.values()), argument_names=[names[i] for i in tensors])
     made = list[Transcript]()
 

@@ -11,9 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from probe._core.text import listing
-from probe._explain.trace.location import locate
-from probe._explain.trace.program import HALVES, Node, source
-from probe._explain.trace.step import Step
+from probe._explain.program.graph import HALVES, Node, source
+from probe._explain.program.step import Step
+from probe._explain.program.traits import Does
+from probe._explain.wording.places import locate
 from probe._findings.finding import Finding, Severity, diagnosis
 from probe._findings.parts import Cause
 
@@ -23,8 +24,6 @@ _CPU_FLAGS = {
     "float16": {"avx512_fp16", "amx_fp16", "asimdhp"},
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
 }
-_PRODUCTS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"}
-_CONVOLUTIONS = {"Conv", "Conv2D", "Conv3D", "Conv2DBackpropInput", "Conv3DBackpropInputV2"}
 _SHOWN = 5
 
 
@@ -60,9 +59,13 @@ def device_obstacles(format_name: str) -> Iterator[Finding]:
 
 
 def graph_obstacles(step: Step, severity: Severity) -> Iterator[Finding]:
-    forward = [n for n in step.program.nodes if not n.origin.backward and not n.is_recording]
-    heavy = [node for node in forward if node.type in _PRODUCTS | _CONVOLUTIONS]
-    unaligned = {node: sizes for node in heavy if node.half and (sizes := _unaligned(node))}
+    forward = [n for n in step.nodes if not n.origin.backward and not n.is_recording]
+    heavy = [
+        node
+        for node in forward
+        if node.does(Does.CONTRACTS | Does.CONVOLVES) and "Depthwise" not in node.name
+    ]
+    unaligned = {node: sizes for node in heavy if node.is_half and (sizes := _unaligned(node))}
     if unaligned:
         listed = {
             f"{_label(n)} ({', '.join(map(str, sizes))})": 0 for n, sizes in unaligned.items()
@@ -75,7 +78,7 @@ def graph_obstacles(step: Step, severity: Severity) -> Iterator[Finding]:
             f"{_listing(list(listed))}.",
             f"make units, channels, the vocabulary and the batch multiples of {ALIGNMENT}.",
         )
-    wide = [node for node in heavy if not node.half]
+    wide = [node for node in heavy if not node.is_half]
     if wide:
         yield diagnosis(
             severity,
@@ -92,17 +95,20 @@ def _casts(step: Step, forward: list[Node], severity: Severity) -> Iterator[Find
     outputs = {source(value) for value in step.model_outputs}
     sizes: collections.Counter[Node] = collections.Counter()
     for node in forward:
-        if node.type == "Cast" and node.half and node.inputs[0].dtype.is_floating:
+        if node.does(Does.CASTS) and node.is_half and node.inputs[0].is_floating:
             origin = source(node.outputs[0])
-            is_activation = origin in step.learned and origin.node.type != "ReadVariableOp"
-            is_activation &= origin.node.type not in ("ResourceGather", "GatherV2")
+            is_activation = (
+                origin in step.learned
+                and not origin.node.does(Does.READS)
+                and "Gather" not in origin.node.name
+            )
             if is_activation and origin not in outputs and not node.origin.optimizer:
-                sizes[node] = node.outputs[0].shape.num_elements() or 0
+                sizes[node] = node.outputs[0].size or 0
     if sizes:
         ranked = [node for node, _ in sizes.most_common()]
         down = sum(node.outputs[0].dtype in HALVES for node in sizes)
         yield diagnosis(
-            "note" if step.trace.compiled else severity,
+            "note" if step.is_compiled else severity,
             "casts",
             locate(step, ranked[0]),
             f"Activations are cast between formats ({len(sizes) - down} up, {down} down), "
@@ -115,17 +121,17 @@ def _casts(step: Step, forward: list[Node], severity: Severity) -> Iterator[Find
 def _unaligned(node: Node) -> list[int]:
     operands = [value.shape for value in node.inputs]
     dimensions: list[Any] = []
-    if node.type in _CONVOLUTIONS:
+    if node.does(Does.CONVOLVES):
         operands = operands[1:2]  # The filter, whose last two axes are the channels.
     for shape in operands:
-        dimensions += shape.as_list()[-2:] if shape.rank else []
-    if node.type == "Einsum":
-        dimensions = [shape[-1] for shape in (*operands, node.outputs[0].shape) if shape.rank]
+        dimensions += shape[-2:] if shape else []
+    if node.name == "Einsum":
+        dimensions = [shape[-1] for shape in (*operands, node.outputs[0].shape) if shape]
     return sorted({size for size in dimensions if size and size % ALIGNMENT})
 
 
 def _label(node: Node) -> str:
-    return "/".join(node.origin.layers[1:] or node.origin.layers) or node.type
+    return "/".join(node.origin.layers[1:] or node.origin.layers) or node.name
 
 
 def _listing(items: list[str]) -> str:

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from probe._analysis.thresholds import WORTHWHILE_SPEEDUP
 from probe._core.progress import Progress
 from probe._core.timing import interleave, timed
-from probe._explain.replay.replayer import Replayer
-from probe._explain.rules.obstacles import check_traced, untraceable
-from probe._explain.trace.location import locate
-from probe._explain.trace.step import Step
+from probe._explain.engine.replayer import Replayer
+from probe._explain.limits import WORTHWHILE_SPEEDUP
+from probe._explain.rules.gaps import untraceable
+from probe._explain.wording.phrase import say
+from probe._explain.wording.places import locate
+from probe._explain.wording.writer import Writer
 from probe._findings.finding import Finding, Findings, diagnosis
 from probe._findings.parts import Cause
-from probe._tf.replay.capture import capture
+from probe._tf.replay.capture import Trace, capture
+from probe._tf.replay.errors import check_traced
 from probe._tf.replay.rebuild import NotRebuildableError, rebuild
 from probe._tf.replay.tensor_cores import device_obstacles, graph_obstacles
+from probe._tf.replay.traced import Traced
 
 _WARM_UPS, _MIN_ROUNDS, _SECONDS = 2, 3, 1.0
 
@@ -35,16 +38,16 @@ def explain_speed(step: Any, *batch: Any, progress: bool | None = None) -> Findi
         # Nested functions stay as they are, since some are compiled and some are not.
         trace = capture(step, batch, inline=False)
         check_traced(trace)
-        traced = Step(trace)
-        if trace.error:
-            timing = untraceable(trace.error, "It was not timed.")
+        traced = Traced(trace).step
+        if traced.cut_short:
+            timing = Writer(traced).finding(untraceable(*traced.cut_short, say("not_timed")))
         elif traced.halves:
-            timing = _compare_times(Replayer(traced, report))
+            timing = _compare_times(trace, Replayer(traced, report))
         else:
             message = "No op of this step runs in float16 or bfloat16."
             fix = "set the dtype policy before building the model."
             return Findings([diagnosis("warning", "not-mixed", Cause(), message, fix)])
-    formats = sorted({node.half.name for node in traced.halves})
+    formats = sorted({node.narrowest for node in traced.halves})
     device = [finding for name in formats for finding in device_obstacles(name)]
     # Tuning the graph is worth the trouble only on a device that could gain from it.
     is_tunable = timing.kind == "slower" and not device
@@ -52,12 +55,14 @@ def explain_speed(step: Any, *batch: Any, progress: bool | None = None) -> Findi
     return Findings([timing, *device, *graph])
 
 
-def _compare_times(replayer: Replayer) -> Finding:
+def _compare_times(trace: Trace, replayer: Replayer) -> Finding:
     step = replayer.step
     replayer.progress.stage("timing the step against float32")
     fix = "time a step that takes its batch as tensors and calls no Python."
     try:
-        mixed, full = _median_times(rebuild(replayer), rebuild(replayer, in_float32=True))
+        mixed, full = _median_times(
+            rebuild(trace, replayer), rebuild(trace, replayer, in_float32=True)
+        )
     except NotRebuildableError as error:
         message = f"The step was not timed: {error}."
         return diagnosis("warning", "not-replayed", locate(step, error.node), message, fix)

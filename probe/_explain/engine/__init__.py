@@ -1,0 +1,1 @@
+"""Running a step with any set of its ops in a wider format."""

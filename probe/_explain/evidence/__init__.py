@@ -1,0 +1,1 @@
+"""What replays show: damaged ops, where a bad value was born, and where a gradient is lost."""

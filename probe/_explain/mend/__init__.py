@@ -1,0 +1,1 @@
+"""Trying remedies on a step."""

@@ -1,1 +1,0 @@
-"""Finding the ops, the values and the loss scale behind a harm."""

@@ -1,1 +1,0 @@
-"""Tracing a step, and reading its graph."""
