@@ -22,6 +22,8 @@ class Fault(NamedTuple):
     models: tuple[str, ...] = MODELS
     is_dated: bool = False
     steps: int = 100
+    rates: tuple[float, float] = (-3, -2)
+    """The healthy learning rates, as powers of ten."""
 
 
 _NON_FINITE = ("non-finite", "non-finite-loss", "non-finite-variable", "non-finite-activation")
@@ -29,7 +31,7 @@ _CLASSIFIERS = MODELS[:-1]
 FAULTS = {
     "learning rate": Fault(("divergence",)),
     "epsilon": Fault(("large-epsilon",), POLICIES[1:]),
-    "stale moment": Fault(("stale-moment",), POLICIES[1:], _CLASSIFIERS, True, 300),
+    "stale moment": Fault(("stale-moment",), POLICIES[1:], _CLASSIFIERS, True, 300, (-2, -1.5)),
     "NaN in a batch": Fault(("non-finite-input", *_NON_FINITE), is_dated=True),
     "input overflow": Fault(("overflow", *_NON_FINITE), HALF, is_dated=True),
     "bad label": Fault(("bad-target", "crashed"), models=_CLASSIFIERS, is_dated=True),
@@ -80,5 +82,5 @@ def draw(first_seed: int) -> Iterator[Case]:
             size=float(rng.random()),
             width=int(rng.choice([16, 24, 32, 48])),
             batch=int(rng.choice([16, 32, 64])),
-            rate=float(10 ** rng.uniform(-3, -2)),
+            rate=float(10 ** rng.uniform(*fault.rates)),
         )

@@ -33,8 +33,13 @@ def models_with(handle_keys: Collection[int]) -> list[Any]:
             continue
         if not trained.isdisjoint(handle_keys):
             found.append((own, candidate))
-    found.sort(key=lambda pair: (-len(pair[0]), not keras_parts.is_keras_model(pair[1])))
+    found.sort(key=lambda pair: (-len(pair[0]), *_obscurity(pair[1])))
     return [m for i, (own, m) in enumerate(found) if not any(own <= o for o, _ in found[:i])]
+
+
+def _obscurity(model: Any) -> tuple[bool, bool]:
+    """A Sequential holds a Functional of the same variables, which its user has never seen."""
+    return not keras_parts.is_keras_model(model), type(model).__name__ == "Functional"
 
 
 def models_of(variables: Sequence[Any]) -> list[Any]:
