@@ -8,7 +8,7 @@ from probe._analysis.first_cause import first_cause, is_trial, with_trial
 from probe._analysis.reading import tracks
 from probe._analysis.rules.growth import growth
 from probe._analysis.rules.non_finite import non_finite
-from probe._analysis.rules.optimizer import optimizer
+from probe._analysis.rules.optimizer import optimizer, rewrites_the_weights
 from probe._analysis.rules.skips import skips
 from probe._analysis.rules.small_gradients import missing_gradients, small_gradients
 from probe._analysis.rules.uneven import uneven
@@ -50,5 +50,6 @@ def problems(survey: Survey) -> list[Finding]:
     deaths = [finding for finding in saved if finding.kind == "crashed"]
     found = list(merge(seen, [f for f in saved if not is_trial(f) and f not in deaths]))
     for setting in optimizer(survey) if len(run.steps) else ():
-        found = first_cause(with_trial(setting, list(filter(is_trial, saved))), found)
+        tried = with_trial(setting, list(filter(is_trial, saved)))
+        found = first_cause(tried, found, is_certain=rewrites_the_weights(survey))
     return [*shortcomings(run), *found, *deaths]

@@ -11,6 +11,8 @@ from probe._findings.parts import Harm
 SETTINGS = {"divergence": "learning_rate", "large-epsilon": "epsilon", "stale-moment": "beta_2"}
 """The optimizer's setting that each of these kinds blames."""
 _OVERSHOOTS = ("divergence", "stale-moment")
+# These make gradients small, so an epsilon that swamps them is not the cause.
+_SHRINKERS = ("loss-scale-clipped", "loss-scale-forgotten", "loss-scale-unscaled-twice")
 # No update makes any of these, however wild.
 _INDEPENDENT = (
     "abandoned-error",
@@ -35,14 +37,22 @@ def with_trial(finding: Finding, trials: Sequence[Finding]) -> Finding:
     return finding
 
 
-def first_cause(overshoot: Finding, others: Sequence[Finding]) -> list[Finding]:
-    """`overshoot` is the history's finding about the optimizer, and `others` are all the rest."""
+def first_cause(overshoot: Finding, others: Sequence[Finding], *, is_certain: bool) -> list[Finding]:
+    """`overshoot` is the history's finding about the optimizer, and `others` are all the rest.
+
+    Unless the setting `is_certain` to do harm, an op that a replay blames just then is the cause.
+    """
     if overshoot.kind not in _OVERSHOOTS or not overshoot.symptom or overshoot.step is None:
-        return _in_order([*others, overshoot])
+        if any(finding.kind in _SHRINKERS for finding in others):
+            return list(others)
+        predictions = [finding for finding in others if finding.kind == "predicted-underflow"]
+        return _in_order([*(f for f in others if f not in predictions), overshoot, *predictions])
     began = overshoot.step
     related = [f for f in others if f.severity != "note" and f.kind not in _INDEPENDENT]
     aftermath = [f for f in related if f.step is None or f.step >= began or f.kind in _OVERSHOOTS]
     earlier = [f for f in others if f not in aftermath and f.step is not None and f.step <= began]
+    if not is_certain:
+        earlier += [f for f in related if f.cause and f.cause.op and (f.step or 0) <= began + 1]
     if any(f.severity == "error" or _foretells(f, overshoot) for f in earlier):
         return list(others)
     if worst := next((f for f in _in_order(aftermath) if f.severity == "error"), None):

@@ -120,6 +120,16 @@ def test_a_leap_of_the_loss_wins_over_the_overflow_that_follows(tmp_path):
     assert "first update is 5 times" in finding.message
 
 
+@pytest.mark.parametrize(("rate", "kind"), [(0.01, "overflow"), (1.0, "divergence")])
+def test_an_op_that_breaks_as_the_loss_leaps_is_the_cause_unless_the_rate_is(tmp_path, rate, kind):
+    loss = np.select([STEPS < 2, STEPS < 3], [0.7, 90.0], np.nan)
+    symptom = Symptom(Harm.NON_FINITE, "The loss is NaN.")
+    replayed = diagnosis("error", "overflow", Cause(op="Exp"), "", "", symptom=symptom, step=3)
+    options = dict(loss=loss, findings=[replayed], optimizer=ADAM | {"learning_rate": rate})
+    run = write_run(tmp_path, {"grad/w": nan_from(3)}, steps=100, **options)
+    assert verdicts(run) == [("error", kind)]
+
+
 @pytest.mark.parametrize(
     ("rate", "later", "expected"),
     [

@@ -69,6 +69,12 @@ def _first_update(survey: Survey) -> float | None:
     return ratio * norms[norms > 0][0] / math.sqrt(values)
 
 
+def rewrites_the_weights(survey: Survey) -> bool:
+    """Whatever the gradients are."""
+    is_adaptive = {"beta_2", "epsilon"} & survey.run.optimizer.keys()
+    return bool(is_adaptive) and (_first_update(survey) or 0) >= WRECKING_UPDATE
+
+
 def _rate_rise(survey: Survey) -> float | None:
     """The learning rate at the end, over that at the start."""
     first, last = map(survey.run.optimizer.get, ("learning_rate", "last_learning_rate"))
