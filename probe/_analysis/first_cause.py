@@ -37,7 +37,9 @@ def with_trial(finding: Finding, trials: Sequence[Finding]) -> Finding:
     return finding
 
 
-def first_cause(overshoot: Finding, others: Sequence[Finding], *, is_certain: bool) -> list[Finding]:
+def first_cause(
+    overshoot: Finding, others: Sequence[Finding], *, is_certain: bool
+) -> list[Finding]:
     """`overshoot` is the history's finding about the optimizer, and `others` are all the rest.
 
     Unless the setting `is_certain` to do harm, an op that a replay blames just then is the cause.

@@ -1,4 +1,4 @@
-"""Every limit by which a history or a replay is judged, with its reason."""
+"""Every limit by which a history is judged, with its reason."""
 
 # How many steps are evidence
 
@@ -40,14 +40,6 @@ NEAR_BITS, WATCHED_BITS = 4, 8
 """Under the format's largest value: any climb here counts, and a steep one from here."""
 RUNAWAY = 100.0
 """A loss that has risen this many times, step upon step, does not come back."""
-OVERSHOOT = 1.5
-"""Each update that multiplies the loss of its own batch by this has gone far past the minimum."""
-LARGE = 100.0
-"""Normalised data, weights and activations stay well under this."""
-OUTLIER = 100.0
-"""A sample this many times the typical one is not from the tail of the same data."""
-DIVERGED = 1e12
-"""No sound weight or activation comes near this."""
 
 # The optimizer
 
@@ -115,39 +107,9 @@ MASK_SIZE, MASK_GAP_BITS = 1e4, 7
 LARGEST_READING = 5e7
 """A round number under this may be a price, or the code for a missing value."""
 
-# Plans
-
-PLAN_LOSS_ERROR = 0.01
-"""A planned model's loss is this near to float32's."""
-PLAN_LAYER_ERROR = 0.1
-"""For one layer's gradient. A few ReLUs that rounding flips move a small layer's by less."""
-PLAN_HEADROOM = 4
-"""Other batches may give values this many times larger: inputs twice as large, once squared."""
-
 # Comparing runs
 
 NORM_ERROR = 2e-4
 """Each of two norms of the same values is within 1e-4 of the truth."""
 ESTIMATED_NORM_ERROR, ESTIMATED_NORM_VALUES = 0.1, 256
 """Of a norm estimated from exponents. With fewer values, one that changes bin moves it further."""
-
-# Replays
-
-HARMFUL, NOTICEABLE = 0.25, 0.05
-"""Relative errors against float32. Sound 16-bit steps stay under the second."""
-ABOVE_NOISE = 3.0
-"""An error must be this many times what rounding alone gives before an op is blamed for it."""
-FLOAT32_NOISE = 1e-4
-"""A value this much smaller than its neighbours is float32's own rounding of zero."""
-MOSTLY_LOST = 0.6
-"""Sixteen-bit weights always round their updates a little; this much stops them learning."""
-FLUSHED_SHARE = 0.01
-"""Any op flushes the few values that lie nearest zero."""
-EPSILONS = 8
-"""An op that is off by this many of its format's steps has done more than round its result."""
-MAGNIFIED = 8.0
-"""An op whose result is this many times further off than its inputs has cancelled digits."""
-SMALLEST_HAND_SCALE = 100.0
-"""A smaller factor on the loss is taken for a weight."""
-WORTHWHILE_SPEEDUP = 1.1
-"""Less is within what the machine's load changes."""

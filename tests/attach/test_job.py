@@ -1,6 +1,7 @@
 """Real jobs: resumed, crashed, with two optimizers, or with an optimizer that is set wrongly."""
 
 import contextlib
+import logging
 
 import keras
 import numpy as np
@@ -108,3 +109,54 @@ def test_an_input_that_overflows_behind_a_relu():
     fit(model, callback, x=x)
     (finding,) = callback.history().findings()
     assert (finding.severity, finding.step) == ("warning", 30)
+
+
+@pytest.mark.parametrize(
+    ("rate", "weight", "kind", "fix"),
+    [
+        (3.0, 1.0, "divergence", "lower the learning rate to 0."),
+        (0.02, 1e-10, "large-epsilon", "give the optimizer epsilon=1e-"),
+    ],
+)
+def test_a_better_setting_is_tried_and_training_is_not_changed(rate, weight, kind, fix):
+    callback, weights = probe.Callback(explain=True), []
+    for callbacks in ([callback], []):
+        adam, middle = keras.optimizers.Adam(rate), [lambda: keras.layers.Dense(16, "tanh")] * 2
+        model = classifier(optimizer=adam, middle=middle, loss_weights=[weight])
+        fit(model, *callbacks)
+        weights.append([w.tobytes() for w in model.get_weights()])
+    first = callback.history().findings()[0]
+    assert (first.kind, first.verified, first.fix[: len(fix)]) == (kind, True, fix), first
+    assert weights[0] == weights[1]
+
+
+class Swelling(keras.layers.Layer):
+    """A value grows inside it, and its output shows nothing of that."""
+
+    def __init__(self):
+        super().__init__(name="swelling")
+        self.gain = self.add_weight(shape=(), initializer="ones", trainable=False)
+        self.draws = tf.random.Generator.from_seed(0)
+
+    def call(self, x):
+        self.gain.assign(self.gain * 1.03)
+        noisy = tf.stop_gradient(x) + self.draws.normal(tf.shape(x), dtype=x.dtype)
+        return x + tf.nn.softmax(noisy * self.gain)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_an_op_that_is_on_its_way_out_is_told_of_in_time(monkeypatch, caplog):
+    monkeypatch.setattr("probe._attach.catching.headroom._FREE_SECONDS", 1e9)
+    callback, weights = probe.Callback(explain=True), []
+    for callbacks in ([callback], []):
+        model = classifier("mixed_float16", middle=[Swelling])
+        with caplog.at_level(logging.WARNING, "probe"):
+            fit(model, *callbacks, epochs=4)
+        weights.append([w.tobytes() for w in model.get_weights()])
+    (finding,) = callback.history().findings()
+    assert (finding.kind, "swelling, op Mul" in finding.where) == ("near-overflow", True)
+    assert finding.step < np.log(65504 / 5) / np.log(1.03) - 100
+    assert "predicted to get there near step 3" in " ".join(caplog.text.split())
+    assert weights[0] == weights[1]

@@ -14,7 +14,10 @@ BATCHES = list(zip(X.reshape(8, 32, 4), Y.reshape(8, 32, 1), strict=True))
 
 class Training:
     def __init__(self, scaler=probe.LossScaleOptimizer, forgets=False):
-        model, self.optimizer = small_model(), scaler(keras.optimizers.Adam(1e-3))
+        model, self.optimizer = (
+            small_model(),
+            scaler(keras.optimizers.Adam(1e-3, epsilon=1e-7 if forgets else 1e-20)),
+        )
         self.watcher = probe.Probe(model, self.optimizer)
         self.weight = tf.Variable(1.0, trainable=False)
 

@@ -51,7 +51,7 @@ class Catcher:
         """Until the session closes."""
         # The interceptors hold the presence, so the witness leaves when they are removed.
         note = functools.partial(self._note, witness.Presence.shared())
-        for owner, name, interceptor in accesses.interceptors(note):
+        for owner, name, interceptor in accesses.interceptors(note, self._is_training):
             self._session.patches.add(owner, name, interceptor)
 
     def call(self, function: Method, run: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -181,13 +181,14 @@ class Catcher:
             investigation.after_call(entries, launched)
         return result
 
+    def _is_training(self) -> bool:
+        return not self._thread.is_replaying
+
     def _note(self, presence: witness.Presence, access: accesses.Access) -> None:
-        if not self._thread.is_replaying:
-            with self._warn.on_failure("keep a variable"):
-                for investigation in list(self._investigations.values()):
-                    investigation.step.journal.note(
-                        access, is_ours=investigation is self._thread.investigation
-                    )
+        with self._warn.on_failure("keep a variable"):
+            for investigation in list(self._investigations.values()):
+                is_ours = investigation is self._thread.investigation
+                investigation.step.journal.note(access, is_ours=is_ours)
 
     def _say_what_was_missed(self) -> None:
         pipeline = self._session.pipeline

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from probe._analysis.failure import bad_losses
+from probe._attach.catching import trials
+from probe._attach.catching.headroom import HeadroomWatch
 from probe._attach.catching.journal import Entry
 from probe._attach.catching.rewind import is_ruined, rewound
 from probe._attach.catching.steps import Step
@@ -59,6 +61,7 @@ class Investigation:
         self._journal, self._replays = step.journal, replays
         live = self._pipeline.catch_up(lambda: self._pipeline.runs)
         self._first_steps = {n: run.next_step(0) for n, run in live.items() if run.has_stepped}
+        self._headroom = HeadroomWatch(self._instrument.warn)
         self._raised: list[Entry] = []  # those of the latest call, if it raised
         self._models: list[Any] | None = None
         self._passed_over: set[Suspect] = set()
@@ -89,8 +92,10 @@ class Investigation:
             return
         if any(not self._replays[run].steps for run in self.runs):
             self.look(also=self._journal.entries[0])
-        elif any(self._open_suspects(run) for run in self.runs):
+        elif any(self._open_suspects(run) or self._untried(run) for run in self.runs):
             self.look()
+        if self.runs and self._headroom.is_due(len(entries)):
+            self._measure_headroom(entries[-1])
         if self._reviewed:
             (snapshot, is_ruined), self._is_reviewing = self._reviewed.pop(), False
             if is_ruined or any(self._open_suspects(run) for run in self.runs):
@@ -120,6 +125,8 @@ class Investigation:
             numbers = self._numbers(run)
             for index, suspect in self._suspects(run, numbers):
                 self._replay(run, numbers, index, suspect)
+            for finding in self._untried(run):
+                self._try_setting(run, numbers, finding)
             if also is not None and not self._pipeline.runs[run].failure:
                 index = self._journal.entries.index(also)
                 if numbers[index].start >= since:
@@ -135,6 +142,35 @@ class Investigation:
                 indices = [entries.index(entry) for entry in self._raised]
                 index = next((i for i in indices if numbers[i].stop > step), indices[-1])
                 self._replay(run, numbers, index, Suspect(numbers[index].start, did_harm=True))
+
+    def _measure_headroom(self, entry: Entry) -> None:
+        run = min(self.runs)
+        step = self._pipeline.catch_up(lambda: self._pipeline.runs[run].next_step(0))
+        found = self._headroom.measure(step, self.step.named(entry))
+        for each in self.runs if self._headroom.has_measured else ():
+            self._pipeline.describe(each, ops_are_measured=True)
+        if found:
+            self._pipeline.save_findings(run, [found])
+
+    def _untried(self, run: int) -> list[Finding]:
+        live = self._pipeline.runs.get(run)
+        known = live.about_settings if live else {}
+        return [finding for kind, finding in known.items() if kind not in self._replays[run].tried]
+
+    def _try_setting(self, run: int, numbers: list[range], finding: Finding) -> None:
+        self._replays[run].tried.add(finding.kind)
+        began = finding.symptom.earliest if finding.symptom else None
+        is_lost = began is None or (began < numbers[0].start and trials.needs_its_start(finding))
+        if is_lost or not _fits_in_memory(self._journal.state_bytes):
+            return
+        live, optimizer = self._pipeline.runs[run], self._instrument.optimizer_of(run)
+        history = self._pipeline.catch_up(live.recent)
+        with self._rewound(_index_of(began or 0, numbers)) as at, contextlib.suppress(ForkError):
+            entries = list(self._journal.entries)[at : at + trials.STEPS]
+            batches, trace = list(map(self.step.named, entries)), self.step.trace(entries[0])
+            steps = [span.start for span in numbers[at : at + trials.STEPS]]
+            if tried := trials.try_setting(finding, trace, optimizer, batches, steps, history):
+                self._pipeline.save_findings(run, [tried])
 
     def _rewound(self, index: int) -> contextlib.AbstractContextManager[int]:
         def rerun_unrecorded(entry: Entry) -> None:
@@ -248,6 +284,7 @@ class Investigation:
             trace = self.step.trace(entry)
         except ForkError as error:
             return [_note(_UNSEEN.format(error), number, "watch the step from its first call.")]
+        self._headroom.offer(trace)
         history = self._pipeline.catch_up(live.recent)
         return list(explain_recorded(trace, at_step=number, history=history))
 

@@ -41,17 +41,17 @@ class _Function(NamedTuple):
     other_state: frozenset[str]
 
 
-def interceptors(notify: Callable[[Access], None]) -> list[tuple[Any, str, Callable[..., Any]]]:
+def interceptors(notify: Callable[[Access], None], is_wanted: Callable[[], bool]) -> list[tuple[Any, str, Callable[..., Any]]]:
     described: weakref.WeakKeyDictionary[Any, _Function] = weakref.WeakKeyDictionary()
 
     def get_handle(getter: Callable[[Any], tf.Tensor], variable: Any) -> tf.Tensor:
         handle = getter(variable)
-        if tf.executing_eagerly() and is_variable(handle):
+        if tf.executing_eagerly() and is_wanted() and is_variable(handle):
             notify(Access([handle], [] if _caller() in _READERS else [handle], None))
         return handle
 
     def call(method: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-        if tf.executing_eagerly():
+        if tf.executing_eagerly() and is_wanted():
             inputs = [*tensor_inputs, *captured_inputs]
             if function not in described:
                 described[function] = _describe(function.graph, inputs)

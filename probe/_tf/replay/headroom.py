@@ -13,7 +13,9 @@ from probe._explain.program.step import Step
 from probe._explain.program.traits import Does
 from probe._explain.wording.places import locate
 from probe._findings.parts import Cause
-from probe._tf.private import functions
+from probe._tf import snapshots
+from probe._tf.private import accesses, functions
+from probe._tf.private.variables import variable_dtype
 from probe._tf.replay.capture import Trace
 from probe._tf.replay.rebuild import definition_without, tensor_name, unwanted_ops
 from probe._tf.replay.recorded import arguments_for
@@ -38,6 +40,8 @@ class HeadroomMeter:
         parameters = [value for value in step.inputs if value.node.op.name in kept]
         self._trace = Trace(arguments=trace.arguments)
         captured = [step.inputs[value] for value in parameters if value not in step.batch]
+        variables = (handle for handle in captured if accesses.is_variable(handle))
+        self._seeds = {id(h): h for h in variables if not variable_dtype(h).is_floating}
         places = [i for i, value in enumerate(step.batch) if value in parameters]
         given, names = list(map(tensor_name, parameters)), list(map(tensor_name, measured))
         dtypes = [value.dtype for value in measured.values()]
@@ -54,12 +58,14 @@ class HeadroomMeter:
         self._measure = measure.get_concrete_function(*trace.arguments) if measured else None
         self._owner = measure  # of the graph's functions
 
-    def __call__(self, batch: Mapping[str, Any]) -> np.ndarray | None:
-        """The largest finite magnitude of each op. None for a batch of other shapes."""
-        arguments = arguments_for(self._trace, batch)
-        return (
-            self._measure(*arguments).numpy() if self._measure and arguments is not None else None
-        )
+    def __call__(self, batch: Mapping[str, Any]) -> np.ndarray:
+        """The largest finite magnitude of each op. For a batch of other shapes, on the trace's."""
+        if not self._measure:
+            return np.zeros(0)
+        arguments = arguments_for(self._trace, batch) or self._trace.arguments
+        # A generator's state moves on with each draw.
+        with snapshots.restoring(self._seeds, lambda: accesses.read_all(self._seeds)):
+            return self._measure(*arguments).numpy()
 
 
 def _measurable(step: Step) -> Iterator[tuple[Value, Value]]:
