@@ -76,6 +76,9 @@ def compare_runs(a: RunData, b: RunData, tolerance: float) -> Comparison:
     if not isinstance(tolerance, numbers.Real) or not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a number from 0 up, such as 0.1, not {tolerance!r}")
     steps, in_a, in_b = np.intersect1d(a.steps, b.steps, return_indices=True)
+    if not len(steps):  # one optimizer had trained for longer, so go by their starts
+        moved = b.steps - b.first_step + a.first_step
+        steps, in_a, in_b = np.intersect1d(a.steps, moved, return_indices=True)
     if not len(steps):
         raise ValueError(f"the runs share no step: a has {_span(a)}, and b has {_span(b)}")
     pairs = match(a.names, b.names, lambda n: _size(a, n), lambda n: _size(b, n))
