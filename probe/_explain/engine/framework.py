@@ -56,7 +56,8 @@ class Kernels(Protocol):
 
     def tensor(self, array: np.ndarray | float, dtype: str) -> Tensor: ...
 
-    def changed(self, change: Change, tensor: Tensor, seen: Mapping[Value, Tensor]) -> Tensor: ...
+    def changed(self, change: Change, tensor: Tensor, seen: Mapping[Value, Tensor]) -> Tensor:
+        """`seen` has the latest of every value. This and a gradient may raise `OpFailed`."""
 
     def differentiating(
         self, sources: Sequence[Tensor]

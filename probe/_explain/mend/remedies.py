@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from probe._explain.engine import measures
+from probe._explain.engine.framework import OpFailed
 from probe._explain.engine.replayer import Replayer, Until
 from probe._explain.engine.scales import good_scale
 from probe._explain.evidence.damage import is_constant
@@ -78,6 +79,12 @@ class Rewrite:
     is_exact: bool = False
 
     def tried(self, exam: Examination, harmed: Harmed) -> Fix | None:
+        try:
+            return self._tried(exam, harmed)
+        except OpFailed:
+            return None
+
+    def _tried(self, exam: Examination, harmed: Harmed) -> Fix | None:
         if not all(change.value in exam.step.behind_loss for change in self.changes):
             return None  # a replay with changes ends at the gradients
         changes = tuple(twin for change in self.changes for twin in self._twins(exam, change))

@@ -75,7 +75,7 @@ class Node:
     last_use_of: list[Value] = field(default_factory=list)
 
     def does(self, any_of: Does) -> bool:
-        return bool(self.traits.does._value_ & any_of._value_)  # `&` on flags is slow
+        return bool(int.__and__(self.traits.does, any_of))  # `&` on flags is slow
 
     @property
     def is_half(self) -> bool:

@@ -7,7 +7,7 @@ import math
 from typing import Literal, NamedTuple
 
 
-class Does(enum.Flag):
+class Does(enum.IntFlag):
     # To the program
     CALLS, BRANCHES, LOOPS = 1 << 0, 1 << 1, 1 << 2
     PASSES_ON = enum.auto()  # its inputs, as they are

@@ -42,9 +42,10 @@ def name_of(quantity: Quantity) -> str:
 class Writer(string.Formatter):
     """Beside Python's own, a phrase may give a fact one of these formats:
 
-    `n` a number, `%` a share, `line` an op with its line, `count` how many values a mask marks,
-    `samples` that and the first sample, `list` some of a list, `all` the whole, `run` the whole
-    with no commas, `#noun` a count of that noun, and `~noun` the noun for a list.
+    `n` a number, `%` a share, `after` a phrase after a space, `line` an op with its line, `count`
+    how many values a mask marks, `samples` that and the first sample, `list` some of a list, `all`
+    the whole, `run` the whole with no commas, `#noun` a count of that noun, and `~noun` the noun
+    for a list.
     """
 
     def __init__(self, step: Step) -> None:
@@ -74,7 +75,7 @@ class Writer(string.Formatter):
             case None:
                 return ""
             case Phrase(key, facts):
-                return self.format(self._phrases[key], **facts).removesuffix(" ").replace(" .", ".")
+                return " " * (spec == "after") + self.format(self._phrases[key], **facts)
             case Quantity():
                 return "the output" if fact == LOSS and not self._step.is_scored else name_of(fact)
             case Node():
@@ -88,7 +89,7 @@ class Writer(string.Formatter):
                 return made_by(self._step, fact)
             case Variable() | Format():
                 return fact.name
-            case np.ndarray() if spec in ("count", "samples"):
+            case np.ndarray() | np.bool_() if spec in ("count", "samples"):
                 told = f"{np.count_nonzero(fact):,} of {counted(fact.size, 'value')}"
                 is_batch = spec == "samples" and fact.shape[:1] == (self._step.samples,)
                 return f"{told}, first in sample {np.argwhere(fact)[0][0]:,}" if is_batch else told

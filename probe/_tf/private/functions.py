@@ -195,12 +195,12 @@ def register_functions(library: Any, owner: Any) -> None:
 
 
 def run_op(op_type: str, output_count: int, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> Any:
-    """Run one kernel eagerly. `attrs` alternates names and values."""
+    """Run one kernel eagerly, for any tape to see. `attrs` alternates names and values."""
     given = list(inputs)
     results = execute.execute(
         op_type.encode(), output_count, given, attrs or None, context.context()
     )
-    if results and execute.must_record_gradient():
+    if results:
         execute.record_gradient(op_type, given, attrs, results)
     return results or []
 

@@ -52,6 +52,15 @@ def true_float32() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
 
+@contextlib.contextmanager
+def _as_op_failed() -> Iterator[None]:
+    """A form may not suit a value's shape or dtype, and an op may have no gradient."""
+    try:
+        yield
+    except (tf.errors.OpError, ValueError, TypeError, LookupError) as error:
+        raise OpFailed(str(error)) from error
+
+
 def cast(tensor: Any, dtype: Any) -> Any:
     if tensor.dtype is dtype:
         return tensor
@@ -87,12 +96,13 @@ class Kernels:
         return tf.cast(tf.constant(np.asarray(array)), dtype)
 
     def changed(self, change: Change, tensor: Any, seen: Mapping[Value, Any]) -> Any:
-        return forms.changed(change, tensor, seen)
+        with _as_op_failed():
+            return forms.changed(change, tensor, seen)
 
     @contextlib.contextmanager
     def differentiating(self, sources: Sequence[Any]) -> Iterator[Callable[..., list[Any]]]:
         def differentiate(target: Any, wanted: Sequence[Any]) -> list[Any]:
-            with tape.stop_recording():
+            with tape.stop_recording(), _as_op_failed():
                 found = tape.gradient(target, wanted, unconnected_gradients="zero")
                 return list(map(tf.convert_to_tensor, found))
 
