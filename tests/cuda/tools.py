@@ -33,6 +33,7 @@ def kernels_path():
 def require_stand_in():
     kernels_path()
     require(platform.machine() == "x86_64", "the stand-in GPU needs x86-64")
+    require("f16c" in Path("/proc/cpuinfo").read_text(), "the stand-in GPU needs F16C")
     require(shutil.which("g++"), "g++ is not installed")
     require(importlib.util.find_spec("tensorflow"), "the stand-in GPU needs TensorFlow's headers")
 

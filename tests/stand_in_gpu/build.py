@@ -155,7 +155,7 @@ def _files(*places: Path) -> list[Path]:
 
 
 def _compile(*arguments: object, cwd: Path | None = None) -> None:
-    command = ["g++", "-fPIC", f"-I{EMULATOR}", *arguments]
+    command = ["g++", "-fPIC", "-mf16c", "-fno-semantic-interposition", f"-I{EMULATOR}", *arguments]
     subprocess.run(list(map(str, command)), cwd=cwd, check=True)
 
 

@@ -39,14 +39,17 @@ struct Matrices {
     return ((T*)data)[batch * batch_step + row * row_step + column * column_step];
   }
 
-  float Get(int64_t b, int64_t i, int64_t j) const {
-    if (type == CUDA_R_16F) return At<_Float16>(b, i, j);
+  double Get(int64_t b, int64_t i, int64_t j) const {
+    if (type == CUDA_R_64F) return At<double>(b, i, j);
+    if (type == CUDA_R_16F) return float(At<_Float16>(b, i, j));
     if (type == CUDA_R_16BF) return BitCast<float>(uint32_t{At<uint16_t>(b, i, j)} << 16);
     if (type != CUDA_R_32F) CannotRun("a matrix product of type " + std::to_string(type));
     return At<float>(b, i, j);
   }
 
-  void Set(int64_t b, int64_t i, int64_t j, float value) const {
+  void Set(int64_t b, int64_t i, int64_t j, double wide) const {
+    if (type == CUDA_R_64F) At<double>(b, i, j) = wide;
+    const float value = wide;
     const auto bits = BitCast<uint32_t>(value);
     if (type == CUDA_R_16F) At<_Float16>(b, i, j) = value;
     if (type == CUDA_R_16BF) At<uint16_t>(b, i, j) = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -58,28 +61,53 @@ struct Matrices {
 struct Product {
   Matrices a, b, c, d;
   int64_t batches, rows, columns, depth;
-  float alpha, beta;
+  double alpha, beta;
   bool tf32, relu = false;
   Matrices bias = {};
 
-  float Entry(int64_t n, int64_t i, int64_t j) const {
-    float sum = 0;
+  template <class T>
+  T Entry(int64_t n, int64_t i, int64_t j) const {
+    T sum = 0;
     for (int64_t k = 0; k < depth; ++k) {
-      const float x = a.Get(n, i, k), y = b.Get(n, k, j);
+      const T x = a.Get(n, i, k), y = b.Get(n, k, j);
       sum += tf32 ? ToTf32(x) * ToTf32(y) : x * y;
     }
-    sum = alpha * sum + (beta ? beta * c.Get(n, i, j) : 0) + (bias.data ? bias.Get(n, i, j) : 0);
+    sum =
+        T(alpha) * sum + T(beta ? beta * c.Get(n, i, j) : 0) + T(bias.data ? bias.Get(n, i, j) : 0);
     return relu && sum < 0 ? 0 : sum;
   }
 
   void operator()() const {
     for (int64_t n = 0; n < batches; ++n) {
       for (int64_t i = 0; i < rows; ++i) {
-        for (int64_t j = 0; j < columns; ++j) d.Set(n, i, j, Entry(n, i, j));
+        for (int64_t j = 0; j < columns; ++j) {
+          d.Set(n, i, j, d.type == CUDA_R_64F ? Entry<double>(n, i, j) : Entry<float>(n, i, j));
+        }
       }
     }
   }
 };
+
+Product ByVector(cudaDataType type, bool turn_a, int m, int n, double alpha, const void* a, int lda,
+                 const void* x, int x_step, double beta, void* y, int y_step) {
+  const Matrices vector{x, type, x_step, 0, 0}, result{y, type, y_step, 0, 0};
+  return {Matrices{a, type, 1, lda, 0}.Transposed(turn_a),
+          vector,
+          result,
+          result,
+          1,
+          turn_a ? n : m,
+          1,
+          turn_a ? m : n,
+          alpha,
+          beta,
+          /*tf32=*/false};
+}
+
+// Alpha or beta, for a result of this type.
+double Scalar(const void* at, cudaDataType type) {
+  return type == CUDA_R_64F ? *static_cast<const double*>(at) : *static_cast<const float*>(at);
+}
 
 cublasStatus_t Multiply(const Product& product, CUstream stream) {
   const std::lock_guard lock(Mutex());
@@ -155,7 +183,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(
                                              compute == CUBLAS_COMPUTE_32F_FAST_TF32);
   return Multiply({Matrices{a, a_type, 1, lda, a_step}.Transposed(turn_a),
                    Matrices{b, b_type, 1, ldb, b_step}.Transposed(turn_b), result, result, batches,
-                   m, n, k, *(const float*)alpha, *(const float*)beta, tf32},
+                   m, n, k, Scalar(alpha, c_type), Scalar(beta, c_type), tf32},
                   handle->stream);
 }
 
@@ -186,12 +214,25 @@ cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t turn_a,
                        ldb, beta, c, CUDA_R_32F, ldc);
 }
 
+cublasStatus_t cublasDgemm(cublasHandle_t handle, cublasOperation_t turn_a,
+                           cublasOperation_t turn_b, int m, int n, int k, const double* alpha,
+                           const double* a, int lda, const double* b, int ldb, const double* beta,
+                           double* c, int ldc) {
+  return cublasGemmEx(handle, turn_a, turn_b, m, n, k, alpha, a, CUDA_R_64F, lda, b, CUDA_R_64F,
+                      ldb, beta, c, CUDA_R_64F, ldc, CUBLAS_COMPUTE_64F, CUBLAS_GEMM_DEFAULT);
+}
+
 cublasStatus_t cublasSgemv(cublasHandle_t handle, cublasOperation_t turn_a, int m, int n,
                            const float* alpha, const float* a, int lda, const float* x, int x_step,
                            const float* beta, float* y, int y_step) {
-  const Matrices vector{x, CUDA_R_32F, x_step, 0, 0}, result{y, CUDA_R_32F, y_step, 0, 0};
-  return Multiply({Matrices{a, CUDA_R_32F, 1, lda, 0}.Transposed(turn_a), vector, result, result, 1,
-                   turn_a ? n : m, 1, turn_a ? m : n, *alpha, *beta, /*tf32=*/false},
+  return Multiply(ByVector(CUDA_R_32F, turn_a, m, n, *alpha, a, lda, x, x_step, *beta, y, y_step),
+                  handle->stream);
+}
+
+cublasStatus_t cublasDgemv(cublasHandle_t handle, cublasOperation_t turn_a, int m, int n,
+                           const double* alpha, const double* a, int lda, const double* x,
+                           int x_step, const double* beta, double* y, int y_step) {
+  return Multiply(ByVector(CUDA_R_64F, turn_a, m, n, *alpha, a, lda, x, x_step, *beta, y, y_step),
                   handle->stream);
 }
 
@@ -277,8 +318,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t descriptor,
       result[CUBLASLT_MATRIX_LAYOUT_ROWS],
       result[CUBLASLT_MATRIX_LAYOUT_COLS],
       AttributesOf(a_layout)[turn_a ? CUBLASLT_MATRIX_LAYOUT_ROWS : CUBLASLT_MATRIX_LAYOUT_COLS],
-      *static_cast<const float*>(alpha),
-      *static_cast<const float*>(beta),
+      Scalar(alpha, InLayout(d, d_layout).type),
+      Scalar(beta, InLayout(d, d_layout).type),
       how[CUBLASLT_MATMUL_DESC_COMPUTE_TYPE] == CUBLAS_COMPUTE_32F_FAST_TF32,
       bool(epilogue & CUBLASLT_EPILOGUE_RELU)};
   if (epilogue & CUBLASLT_EPILOGUE_BIAS) {

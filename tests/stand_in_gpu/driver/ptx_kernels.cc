@@ -15,14 +15,18 @@ namespace {
 
 using ptx::State;
 
-void* Translation(CUfunction function) {
+// Most kernels run so briefly that optimising them would take longer. This many threads repay it.
+constexpr uint64_t kBusyThreads = 200'000;
+
+void* Translation(CUfunction function, const std::string& level) {
   const char *folder = std::getenv("STAND_IN_KERNELS"), *tool = std::getenv("STAND_IN_TRANSLATE");
   if (!folder || !tool) CannotRun(function->name + " outside python -m tests.stand_in_gpu");
   const std::string image = ImageAt(function->module.image);
   const size_t key = std::hash<std::string>()(image + function->name);
-  const std::string path = std::string(folder) + "/" + std::to_string(key) + ".so";
+  const std::string path = std::string(folder) + "/" + std::to_string(key) + level + ".so";
   if (access(path.c_str(), F_OK)) {
-    FILE* input = popen((tool + (" '" + function->name + "' '" + path + "'")).c_str(), "w");
+    const std::string arguments = " '" + function->name + "' '" + path + "' " + level;
+    FILE* input = popen((tool + arguments).c_str(), "w");
     std::fwrite(image.data(), 1, image.size(), input);
     pclose(input);
   }
@@ -93,7 +97,12 @@ void RunBlocks(const ptx::Kernel& kernel, dim3 grid, dim3 block, const char* con
 }  // namespace
 
 std::function<void()> BindPtx(CUfunction function, dim3 grid, dim3 block, void** arguments) {
-  if (!function->translation) function->translation = Translation(function);
+  const bool was_busy = function->threads >= kBusyThreads;
+  function->threads += uint64_t{grid.x} * grid.y * grid.z * block.x * block.y * block.z;
+  const bool is_busy = function->threads >= kBusyThreads;
+  if (!function->translation || is_busy != was_busy) {
+    function->translation = Translation(function, is_busy ? "-O1" : "-O0");
+  }
   const auto* kernel = static_cast<const ptx::Kernel*>(function->translation);
   std::vector<std::string> copies;
   for (const uint32_t* bytes = kernel->argument_bytes; *bytes; ++bytes) {

@@ -47,6 +47,7 @@ struct CUfunc_st {
   CUmod_st module;
   std::string name;
   void* translation = nullptr;
+  uint64_t threads = 0;  // of all its launches so far
 };
 
 namespace stand_in {

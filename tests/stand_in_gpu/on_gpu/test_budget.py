@@ -162,6 +162,8 @@ def test_the_readmes_tape_loop(gpu, mode, tmp_path):
             optimizer.apply(grads, model.trainable_variables)
             return loss
 
+        if not is_watched:
+            return events_of(gpu, step)
         with probe.Probe(model, optimizer, logdir=tmp_path) as watcher:
             return events_of(gpu, step)
 
