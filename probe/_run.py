@@ -20,6 +20,7 @@ from probe._core.paths import local_path
 from probe._core.stats import History
 from probe._failure import Failure
 from probe._findings.finding import Findings
+from probe._recording.pipeline import close_abandoned
 from probe._report.frame import to_pandas
 from probe._report.tensorboard.export import export
 from probe._report.text.headline import extent
@@ -148,11 +149,13 @@ def load(logdir: str | os.PathLike[str]) -> Run:
 
     If it was resumed from a checkpoint, the steps from before are part of it.
     """
+    close_abandoned()
     return _open(Folder(find_runs(logdir)).training(-1))
 
 
 def runs(logdir: str | os.PathLike[str]) -> list[Run]:
     """Open every run in a log folder, oldest first. Each start of a resumed job is one."""
+    close_abandoned()
     return [_open(Training(read_streams(run), [run])) for run in find_runs(logdir)]
 
 

@@ -135,8 +135,8 @@ def _is_abandoned(finding: Finding, until: int) -> bool:
 
 
 def _is_stop(finding: Finding) -> bool:
-    """The job was ended from outside its step, as by pre-emption. Resuming it mends that."""
-    return finding.kind == "crashed" and not finding.where
+    """Being resumed mends that. What a replay found to be its cause is still told."""
+    return finding.kind == "crashed"
 
 
 def _abandoned(finding: Finding, until: int) -> Finding:

@@ -32,6 +32,16 @@ _NO_UPDATE = (
 _NO_LAYERS = "activations= found no Keras layer or PyTorch module to tap; call tap instead"
 
 
+def _torch_chooser(watcher: weakref.ref[Probe]) -> Callable[[], bool]:
+    """It is marked as by assume_constant_result, so torch.compile calls it and does not read it."""
+
+    def choose() -> bool:
+        return (alive := watcher()) is not None and bool(alive._instrument_of(TORCH))
+
+    vars(choose)["_dynamo_marked_constant"] = True
+    return choose
+
+
 class Probe:
     """Records a training run, one `record` call a step.
 
@@ -100,6 +110,7 @@ class Probe:
         session.pipeline.begin(self._run)
         session.watch()
         self._catcher: Catcher | None = None
+        self._choose_torch = _torch_chooser(weakref.ref(self))
         self._finalizer = weakref.finalize(self, session.close_soon)
         self._finalizer.atexit = False
 
@@ -120,6 +131,11 @@ class Probe:
         self._is_settled = True
         return self._instrument
 
+    def _is_compiling(self) -> bool:
+        """Whether torch.compile is reading the caller's Python, which must then be very plain."""
+        torch = sys.modules.get(TORCH)
+        return torch is not None and torch.compiler.is_dynamo_compiling() and self._choose_torch()
+
     @unconverted
     def record(
         self,
@@ -137,7 +153,7 @@ class Probe:
 
         In PyTorch, call it after `backward` with no gradients: it takes each parameter's `.grad`.
         """
-        if self._instrument.is_compiling():  # torch.compile reads this Python, so it comes first
+        if self._is_compiling():  # torch.compile reads this Python, so it comes first
             return self._instrument.record(gradients, variables, loss, loss_scale)()
         if isinstance(gradients, Iterator | ValuesView):
             gradients = list(gradients)
@@ -156,7 +172,7 @@ class Probe:
 
         Only a pass that is differentiated is recorded, so evaluation leaves no trace.
         """
-        if self._instrument.is_compiling():
+        if self._is_compiling():
             return self._instrument.tap(tensor, name)
         if not isinstance(name, str):
             raise TypeError(f"a tap's name must be a string, not {name!r}")

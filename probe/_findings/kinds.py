@@ -34,12 +34,7 @@ LOG_KINDS = (
 GROUPS = {
     "The log": LOG_KINDS,
     "The job": (
-        Kind(
-            "crashed",
-            SEVERITIES,
-            "Training ended in an exception. A warning if it came from outside `fit`'s step, and "
-            "a note for Ctrl-C",
-        ),
+        Kind("crashed", _ERROR + _NOTE, "Training ended in an exception. A note for Ctrl-C"),
         Kind(
             "abandoned-error",
             _ERROR,

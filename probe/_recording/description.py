@@ -12,7 +12,7 @@ from probe._keras import keras_parts
 from probe._recording.recorder import Recorder
 from probe._scan import scan
 
-_MATRICES_READ = 5
+_MATRICES_READ, _RATES_READ = 5, 16
 
 
 def start(recorder: Recorder, run: int, optimizer: Any, variables: Sequence[Any]) -> None:
@@ -27,9 +27,16 @@ def start(recorder: Recorder, run: int, optimizer: Any, variables: Sequence[Any]
         pipeline.start(run, int(_value(getattr(inner, "iterations", 0))) * summed, settings)
 
 
-def learning_rate(optimizer: Any) -> float | None:
-    """None for a schedule, which is the user's code and must not be called."""
+def learning_rate(optimizer: Any, *, at_its_highest: bool = False) -> float | None:
+    """None for a schedule of the user's own, which must not be called.
+
+    Only one of Keras's schedules can say what it was `at_its_highest`.
+    """
     inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if schedule := next(filter(_is_keras_schedule, vars(inner).values()), None):
+        now = int(_value(inner.iterations))
+        steps = {now * n // _RATES_READ for n in range(_RATES_READ)} if at_its_highest else ()
+        return max(_value(schedule(step)) for step in (now, *steps))
     if type(inner).__module__.startswith("tf_keras."):
         rate = inner.learning_rate
     else:
@@ -37,6 +44,11 @@ def learning_rate(optimizer: Any) -> float | None:
         variables = variables if isinstance(variables, list) else []
         rate = next((v for v in variables if v.name == "learning_rate"), None)
     return _value(rate) if rate is not None and _is_number(rate) else None
+
+
+def _is_keras_schedule(value: Any) -> bool:
+    package, *folders = type(value).__module__.split(".")
+    return package in keras_parts.PACKAGES and "schedules" in folders
 
 
 def _settings(optimizer: Any) -> dict[str, Any]:

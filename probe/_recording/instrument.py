@@ -87,10 +87,6 @@ class Instrument:
     def is_tracing(self) -> bool:
         return False
 
-    def is_compiling(self) -> bool:
-        """Whether a compiler is reading the caller's Python, which must then be very plain."""
-        return False
-
     def state_of(self, model: Any) -> dict[str, Any]:
         """By path, what a forward pass may change: its floating-point statistics."""
         weights = getattr(model, "weights", None) or getattr(model, "variables", ())
@@ -98,9 +94,10 @@ class Instrument:
         return dict(zip(VariableNames().of(state), state, strict=True))
 
     def learning_rate(self, run: int) -> float | None:
-        """That of the run's optimizer now, if it can be read."""
+        """That of the run's optimizer: its highest so far if that is known, or else its present."""
         optimizer = self.optimizer_of(run)
-        return description.learning_rate(optimizer) if keras_parts.backend_of(optimizer) else None
+        is_keras = keras_parts.backend_of(optimizer)
+        return description.learning_rate(optimizer, at_its_highest=True) if is_keras else None
 
     def watched_train_step(self, model: Any, around: Callable[[], Any]) -> Method:
         """Keras's `train_step`, within the context that `around` gives."""

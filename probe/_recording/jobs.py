@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import sys
 from pathlib import Path
@@ -41,7 +42,7 @@ def death(error: BaseException | None, step: int, *, is_in_step: bool) -> list[F
     when = f"{'at' if is_in_step else 'before'} step {step:,}"
     if error is None:
         why = f"The fit ended {when}, in an exception from a callback, the data or an evaluation."
-        return [diagnosis("warning", "crashed", Cause(), why, "see the traceback.", step=step)]
+        return [diagnosis("error", "crashed", Cause(), why, "see the traceback.", step=step)]
     if not isinstance(error, Exception):
         why = f"Training was interrupted {when}."
         return [diagnosis("note", "crashed", Cause(), why, "", step=step)]
@@ -53,7 +54,8 @@ def death(error: BaseException | None, step: int, *, is_in_step: bool) -> list[F
 def _gist(error: Exception) -> str:
     """TensorFlow puts a traceback before what went wrong, and the node's name after it."""
     try:
-        lines = [line for line in str(error).splitlines() if line.strip()]
+        text = re.sub(r"\{\{function_node .*?\}\} ", "", str(error)).partition("\nTraceback")[0]
+        lines = [line for line in text.splitlines() if line.strip()]
     except Exception:
         lines = []
     own = [line for line in lines if not line[0].isspace()]

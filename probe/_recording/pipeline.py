@@ -44,6 +44,13 @@ def close_all() -> None:
         pipeline.close(_EXIT_PATIENCE)
 
 
+def close_abandoned() -> None:
+    """Those of fits that have just died, whose threads may have yet to notice."""
+    for pipeline in list(unfinished):
+        if not pipeline.is_inherited and not pipeline.is_wanted():
+            pipeline.close()
+
+
 class Follower(Protocol):
     """Something that the drain thread keeps up to date with the runs."""
 
@@ -75,6 +82,7 @@ class Pipeline:
         self._launches, self._next_review = 0, 1
         self._target, self._first_step = options.target, options.first_step or 0
         self._latest_run: int | None = None
+        self.is_wanted: Callable[[], bool] = lambda: True
         self._earlier_exception = jobs.uncaught()
         self._has_died = False
         for other in list(unfinished) if options.logdir else ():
@@ -97,12 +105,13 @@ class Pipeline:
             return self._target
         known = (run.about.get("compute_dtype") for run in self._sites.runs)
         dtype = next(filter(None, known), None) or self._compute_dtype()
-        return dtype if dtype == "bfloat16" else "float16"
+        dtypes = [dtype] if dtype else [recorded for _, recorded in self._sites.series]
+        return "bfloat16" if "bfloat16" in dtypes else "float16"
 
     def open(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
         """It closes by itself once `is_wanted` gives False. It may be opened again."""
         self.close(_EXIT_PATIENCE)
-        self._has_died = False
+        self._has_died, self.is_wanted = False, is_wanted
         unfinished.add(self)
         self._worker = Worker(lambda: self._tick() and is_wanted(), self._finish)
 

@@ -147,6 +147,19 @@ def test_a_learning_rate_is_blamed_by_its_size_and_its_outcome(tmp_path, rate, l
     assert all(severity != "error" for severity, _ in verdicts(window(run, 0, 30)))
 
 
+def test_the_squared_errors_of_single_samples_are_no_leap(tmp_path):
+    for seed in range(30):
+        loss, adam = noise(100, seed=seed) ** 2, ADAM | {"learning_rate": 0.02}
+        assert verdicts(write_run(tmp_path, SOUND, steps=100, loss=loss, optimizer=adam)) == []
+
+
+@pytest.mark.parametrize(("highest", "expected"), [(3.0, ["divergence"]), (1e-3, [])])
+def test_a_warm_up_that_goes_too_far(tmp_path, highest, expected):
+    adam = ADAM | {"learning_rate": 0.0, "last_learning_rate": highest}
+    run = write_run(tmp_path, SOUND, steps=100, loss=0.6 + abs(STEPS - 40) / 60, optimizer=adam)
+    assert [finding.kind for finding in run.findings()] == expected
+
+
 @pytest.mark.parametrize(
     ("size", "epsilon", "loss", "expected"),
     [

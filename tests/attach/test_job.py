@@ -43,7 +43,7 @@ def test_a_fit_that_is_pre_empted_and_resumed(tmp_path):
         restore = keras.callbacks.BackupAndRestore(tmp_path / "backup")
         with contextlib.suppress(InterruptedError):
             fit(classifier("mixed_bfloat16"), callback, restore, *more, batch_size=96, epochs=4)
-        assert [f.kind for f in callback.history().findings()] == ["crashed"] * len(more)
+        assert [f.kind for f in probe.load(tmp_path / "runs").findings()] == ["crashed"] * len(more)
     run = probe.load(tmp_path / "runs")
     assert (run.steps.tolist(), run.target) == (list(range(40)), "bfloat16")
     assert str(run.findings()).startswith("No numerical problem found. Checked over 40 steps")

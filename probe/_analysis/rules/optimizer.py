@@ -44,7 +44,7 @@ def optimizer(survey: Survey) -> Iterator[Finding]:
         if found:
             break
     else:
-        found = runaway
+        found = runaway or _relapse(survey)
     if finding := _swamped(survey) or found:
         yield finding
 
@@ -57,7 +57,7 @@ def _cause(survey: Survey) -> Cause:
 def _first_update(survey: Survey) -> float | None:
     """Its size, over that of the weights. An adaptive optimizer moves each by its learning rate."""
     settings = survey.run.optimizer
-    if not (settings.get("learning_rate") and settings.get("weight_size")):
+    if "learning_rate" not in settings or not settings.get("weight_size"):
         return None
     ratio = settings["learning_rate"] / settings["weight_size"]
     if "beta_2" in settings or "epsilon" in settings:
@@ -76,9 +76,9 @@ def rewrites_the_weights(survey: Survey) -> bool:
 
 
 def _rate_rise(survey: Survey) -> float | None:
-    """The learning rate at the end, over that at the start."""
+    """The learning rate at its highest or at the end, over that at the start."""
     first, last = map(survey.run.optimizer.get, ("learning_rate", "last_learning_rate"))
-    return last / first if first and last is not None else None
+    return None if first is None or last is None else last / max(first, 1e-30)
 
 
 def _wrecked(survey: Survey, leap: Leap) -> Finding | None:
@@ -100,7 +100,12 @@ def _wrecked(survey: Survey, leap: Leap) -> Finding | None:
                 return None
         elif update < HARMLESS_UPDATE:
             return None
-        is_wild = height >= (LEAP if is_large else WILD_LEAP) and now >= leap.level * LEARNT
+        if _levels(survey, since).min(initial=now) < leap.level * LEARNT:
+            return None
+        is_dwarfed = now > WILD_LEAP * leap.peak and len(survey.leaps) > 1
+        if not is_large and (is_dwarfed or _is_only_noise(survey, leap, since)):
+            return None
+        is_wild = height >= (LEAP if is_large else WILD_LEAP)
         if not (is_wild or (is_no_better and (is_large or height >= LEAP))):
             return None
         if is_large and update:
@@ -113,6 +118,8 @@ def _wrecked(survey: Survey, leap: Leap) -> Finding | None:
     else:
         opening = opening_loss(survey) or 0
         if height < LEAP or not leap.is_lasting or now < max(LEAP * leap.level, opening * LEARNT):
+            return None
+        if _is_only_noise(survey, leap, since):
             return None
         if (_rate_rise(survey) or 0) > LEAP_ONSET:
             first, last = run.optimizer["learning_rate"], run.optimizer["last_learning_rate"]
@@ -135,6 +142,50 @@ def _wrecked(survey: Survey, leap: Leap) -> Finding | None:
         fix,
         symptom=Symptom(Harm.GROWTH, seen, earliest),
         step=step,
+    )
+
+
+def _levels(survey: Survey, steps: np.ndarray) -> np.ndarray:
+    """The typical loss of each whole stretch of these steps."""
+    losses = survey.run.loss[steps[: len(steps) - len(steps) % LASTING_STEPS]]
+    return np.median(np.where(np.isnan(losses), np.inf, losses).reshape(-1, LASTING_STEPS), axis=1)
+
+
+def _is_only_noise(survey: Survey, leap: Leap, since: np.ndarray) -> bool:
+    """Small batches differ so much that the losses before and after may both be ordinary."""
+    later = survey.run.loss[since[LEAP_STEPS:][: 4 * RECENT_STEPS]]
+    later = later[np.isfinite(later) & (later > 0)]
+    if len(later) < LEAP_STEPS:
+        return False
+    low, high, top = np.quantile(later, [0.25, 0.75, 0.9])
+    after = typical_loss(survey, since[:LEAP_STEPS]) or 0
+    return bool(leap.level >= later.min() * low / high and after <= top)
+
+
+def _relapse(survey: Survey) -> Finding | None:
+    """A rising rate need make no leap: the model may only lose, bit by bit, all that it learnt."""
+    settings, steps = survey.run.optimizer, np.flatnonzero(survey.sound)
+    levels, opening = _levels(survey, steps), opening_loss(survey)
+    if (_rate_rise(survey) or 0) <= LEAP or not {"beta_2", "epsilon"} & settings.keys():
+        return None
+    update = settings["last_learning_rate"] / (settings.get("weight_size") or math.inf)
+    if update < WRECKING_UPDATE or len(levels) < 2 or not opening or not np.isfinite(levels).all():
+        return None
+    if levels[-1] < opening * LEARNT or not 0 < levels.min() * (1 + IMPROVED) < levels[-1]:
+        return None
+    best = int(levels.argmin()) * LASTING_STEPS
+    step = survey.step(steps[best + LASTING_STEPS // 2])
+    seen = (
+        f"Training diverges from step {step:,}: the loss goes back up from {number(levels.min())} "
+        f"to {number(levels[-1])}."
+    )
+    why = (
+        f"The learning rate has risen to {number(settings['last_learning_rate'])}, where an update "
+        f"is {number(update)} times the size of the first weights."
+    )
+    symptom = Symptom(Harm.GROWTH, seen, survey.step(steps[best]))
+    return diagnosis(
+        "warning", "divergence", _cause(survey), why, LOWER_THE_RATE, symptom=symptom, step=step
     )
 
 
@@ -212,20 +263,23 @@ def _swamped(survey: Survey) -> Finding | None:
     if not is_under(moments.recent) or has_converged(survey, recent):
         return None
     is_stuck = not has_improved(survey, recent)
-    # Gradients that fade later are a sign of something else: the end of training, or a dead model.
-    if not (is_whole(survey.run) and is_under(moments.opening)):
+    is_innate = is_whole(survey.run) and is_under(moments.opening)
+    # Gradients that fade later may only be those of a model that is done.
+    if not (is_innate or (is_whole(survey.run) and is_stuck)):
         return None
     if floor >= DELIBERATE_EPSILON and not (is_stuck and len(steps) >= HOPELESS_STEPS):
         return None
-    size, step = float(np.median(list(moments.recent.values()))), survey.step(0)
+    size = float(np.median(list(moments.recent.values())))
+    step = survey.step(0 if is_innate else recent[0])
     better = 10.0 ** (power * math.floor(math.log10(min(moments.recent.values()) / 1000)))
-    seen = f"The optimizer's epsilon swamps the gradients, from step {step:,}."
+    when = f"{'from' if is_innate else 'by'} step {step:,}"
+    seen = f"The optimizer's epsilon swamps the gradients, {when}."
     why = (
         f"They are typically {number(size)}, and epsilon is {number(settings['epsilon'])}"
         f"{', under a square root' * (power == 2)}, so each update is at most "
         f"{number(size / (size + floor))} of what the learning rate asks for."
     )
-    is_sure = is_stuck and len(steps) >= HOPELESS_STEPS and floor < DELIBERATE_EPSILON
+    is_sure = is_innate and is_stuck and len(steps) >= HOPELESS_STEPS and floor < DELIBERATE_EPSILON
     severity: Severity = "error" if is_sure else "warning"
     return diagnosis(
         severity,

@@ -41,7 +41,9 @@ class _Function(NamedTuple):
     other_state: frozenset[str]
 
 
-def interceptors(notify: Callable[[Access], None], is_wanted: Callable[[], bool]) -> list[tuple[Any, str, Callable[..., Any]]]:
+def interceptors(
+    notify: Callable[[Access], None], is_wanted: Callable[[], bool]
+) -> list[tuple[Any, str, Callable[..., Any]]]:
     described: weakref.WeakKeyDictionary[Any, _Function] = weakref.WeakKeyDictionary()
 
     def get_handle(getter: Callable[[Any], tf.Tensor], variable: Any) -> tf.Tensor:
