@@ -25,10 +25,10 @@ def live_instances(*roots: type) -> list[Any]:
 
 class WeakAttribute:
     def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+        self._name = f"weak_{name}"
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return vars(instance)[self._name]()
+        return getattr(instance, self._name)()
 
     def __set__(self, instance: Any, value: Any) -> None:
-        vars(instance)[self._name] = weakly(value)
+        setattr(instance, self._name, weakly(value))

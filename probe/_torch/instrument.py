@@ -60,9 +60,6 @@ class TorchInstrument(Instrument):
         if self._modules.tapped or (self.options.activations and self.follows_optimizers):
             self._modules.intercept(patches)
 
-    def is_compiling(self) -> bool:
-        return torch.compiler.is_dynamo_compiling()
-
     def is_recording(self) -> bool:
         return not self.is_in_forked_child() and self.recorder.open_pipeline is not None
 
@@ -131,7 +128,7 @@ class TorchInstrument(Instrument):
             raise TypeError("record needs the gradients, since this Probe has no model")
         else:
             named = self.steps.scaled_gradients(listed, scale)
-        if self.is_compiling() and all(map(tensors.is_dense, named.values())):
+        if torch.compiler.is_dynamo_compiling() and all(map(tensors.is_dense, named.values())):
             flags = skips * OPTIMIZER_SKIPS | (loss is not None) * HAS_LOSS
             scalars = [torch.as_tensor(1.0 if x is None else x) for x in (loss, scale)]
             operands = "\n".join(named), list(named.values()), *scalars, flags

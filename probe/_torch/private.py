@@ -16,6 +16,7 @@ RECORDING = Feature(
         "torch.Tensor": "_base",
         "torch.amp.GradScaler()": "_enabled _init_scale _scale",
         "torch.autocast()": "_enabled",
+        "torch.compiler": "_is_exporting_flag",
         "torch.nn.Module()": "_modules _parameters",
     },
 )

@@ -35,7 +35,7 @@ class Taps:
 
     @private.only_inlined
     def tap(self, name: str, value: Any, is_training: bool = True) -> Any:
-        if torch.compiler.is_exporting():
+        if torch.compiler._is_exporting_flag:  # in 2.9, is_exporting() is true in any compile
             return value
         if torch.compiler.is_dynamo_compiling():
             return ops.tap(self._key, name, value, is_training, True)

@@ -21,7 +21,7 @@ def is_float(value: Any) -> bool:
 
 
 def checked(value: Any, label: str) -> torch.Tensor:
-    if isinstance(value, np.ndarray | np.floating | float):
+    if isinstance(value, (np.ndarray, np.floating, float)):
         value = torch.as_tensor(value)
     if not is_float(value):
         kind = getattr(value, "dtype", f"a {type(value).__name__}")
@@ -45,7 +45,7 @@ def named(gradients: Any, parameters: Mapping[str, Any] | None) -> dict[str, Any
     pairs = leaves(gradients)
     if parameters is not None:
         both = zip(pairs, parameters.values(), strict=False)
-        misfits = [g for (_, g), p in both if g is not None and np.shape(g) != p.shape]
+        misfits = [g for (_, g), p in both if g is not None and getattr(g, "shape", ()) != p.shape]
         if misfits or len(pairs) != len(parameters):
             raise ValueError(
                 f"record was given {len(pairs)} gradients, which do not fit the shapes of the "

@@ -9,6 +9,7 @@ from keras import layers
 
 import probe
 from tests import reference
+from tests.scaler.uses import uneven_run
 
 RNG = np.random.default_rng(0)
 X = np.float32(RNG.normal(size=(32, 4)))
@@ -117,6 +118,19 @@ def findings(fault):
     (build, x), callback = FAULTS[fault], probe.Callback(activations=True)
     fit(build(), callback, x=x, epochs=10)
     return [(finding.severity, finding.kind) for finding in callback.history().findings()]
+
+
+def scales_chosen():
+    fresh("float32")
+    w, scales = keras.Variable([0.0]), []
+    optimizer = probe.LossScaleOptimizer(keras.optimizers.SGD(0.0))
+    for size, offset in zip(*(each[::2] for each in uneven_run()), strict=True):
+        optimizer.scale_loss(keras.ops.convert_to_tensor(offset))
+        with np.errstate(all="ignore"):
+            gradient = np.float32([np.float16(size * optimizer.dynamic_scale.numpy())])
+        optimizer.apply([keras.ops.convert_to_tensor(gradient)], [w])
+        scales.append(float(optimizer.dynamic_scale.numpy()))
+    return scales
 
 
 def steps_before_stopping():

@@ -59,6 +59,12 @@ def test_the_kinds_of_finding_are_the_same(on, fault):
     assert bool(first) == (fault not in ("healthy", "probe's scaler"))
 
 
+def test_the_scaler_chooses_the_same_scales_on_pytorch(on):
+    first, second = (on(backend, fits.scales_chosen) for backend in ("jax", "torch"))
+    assert first == second
+    assert len(set(first)) > 10
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_fit_can_be_stopped(on, backend):
     assert on(backend, fits.steps_before_stopping) < 50

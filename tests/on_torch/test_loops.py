@@ -174,6 +174,21 @@ def test_a_compiled_step_gains_no_graph_break():
     assert run["act_grad/loss"].max_abs.tolist() == [8] * 3
 
 
+def test_gradients_can_be_given_inside_one_graph():
+    model = nn.Linear(2, 3)
+    watcher = probe.Probe(model)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(x):
+        watcher.record([x.expand(3, 2), None], loss=x.sum(), loss_scale=4)
+        watcher.record({"some": [x]})
+
+    step(torch.ones(2))
+    run = watcher.history()
+    assert (run["grad/weight"].size.tolist(), run["grad/some/0"].size.tolist()) == ([6, 0], [0, 2])
+    assert (run.loss[0], run.loss_scale.tolist()) == (2, [4, 1])
+
+
 def test_more_blocks_than_the_recompile_limit_are_compiled_one_by_one():
     model = Net(blocks=10)
     watcher = probe.Probe(model, activations="*.up")
