@@ -9,6 +9,6 @@ def test_a_planted_fault_and_its_healthy_twin(capsys):
         main(["--seed", "0", "--cases", "1", "--fault", "NaN in a batch"])
     printed = capsys.readouterr().out
     assert [line.split() for line in printed.splitlines() if line.startswith("all")] == [
-        ["all", "1", "1", "0", "1"]
+        ["all", "1", "1", "0", "1", "of", "1"]
     ]
     assert "Healthy runs: 1. With an error: 0; a warning: 0" in printed

@@ -32,19 +32,19 @@ def watched(case: Case) -> tuple[list[probe.Run], list[probe.Finding]]:
     return runs, found
 
 
-def checked(case: Case) -> int | None:
-    """The step at which `enable_check_numerics` stops it, if it does."""
+def is_stopped(case: Case) -> bool:
+    """By `enable_check_numerics`, which names the op that gave an inf or a NaN."""
     tf.debugging.enable_check_numerics()
     try:
         step = tf.function(_trainer(case).step)
-        for number, batch in enumerate(zip(*models.data(case), strict=True)):
+        for batch in zip(*models.data(case), strict=True):
             try:
                 step(*batch)
             except tf.errors.InvalidArgumentError as error:
-                return number if "Detected Infinity or NaN" in error.message else None
+                return "Detected Infinity or NaN" in error.message
     finally:
         tf.debugging.disable_check_numerics()
-    return None
+    return False
 
 
 def _trainer(case: Case) -> models.Trainer:

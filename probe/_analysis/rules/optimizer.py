@@ -222,7 +222,7 @@ def _stale_moment(survey: Survey, leap: Leap) -> Finding | None:
     stale, rise = survey.moments.stale.get(leap), _rate_rise(survey)
     if not stale or (rise or 0) > LEAP_ONSET or (stale.at == leap.at and rise is None):
         return None
-    losses = survey.run.loss[stale.at : leap.at + LEAP_STEPS]
+    losses = survey.run.loss[stale.at : leap.at + LASTING_STEPS]
     if not np.isfinite(losses[0]) or np.nanmax(losses) < LEAP_ONSET * max(losses[0], leap.ceiling):
         return None
     decay, step = survey.run.optimizer["beta_2"], survey.step(stale.at)
