@@ -25,6 +25,8 @@ LONGEST_FILES = (
     "tests/explain/",
     "tests/cli/test_run",
     "tests/guarantees/test_keras.py",
+    "tests/on_torch/test_scripts.py",
+    "tests/attach/",
     "bench/",
 )
 
