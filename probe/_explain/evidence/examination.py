@@ -15,7 +15,7 @@ from probe._explain.evidence.breakage import Breakage, find_breakage
 from probe._explain.evidence.damage import Damage, inspect
 from probe._explain.evidence.growth import Sizes
 from probe._explain.evidence.wraps import Wraps
-from probe._explain.limits import LARGE_STEP
+from probe._explain.limits import LARGE_STEP, NOTICEABLE
 from probe._explain.program.graph import FORMATS, Node, Tensor, Value, downstream, upstream
 from probe._explain.program.step import Step, Variable
 from probe._explain.program.traits import Does
@@ -162,6 +162,14 @@ class Examination(Replays):
             keep_state=False,
         )
         super().__init__(given, as_written)
+
+    @cached_property
+    def is_accurate(self) -> bool:
+        """One replay, with every op a format wider, spares a healthy step the others."""
+        finer = self.replayer.but(is_finer=True)
+        wider = finer.run("replaying it in wider formats", self.step.halves, until="gradients")
+        errors = measures.errors(self.measured, measures.measure(self.step, wider))
+        return not wider.missing and max(errors.values(), default=0) <= NOTICEABLE
 
 
 def freed_of_the_past(replayer: Replayer) -> Replayer:

@@ -85,9 +85,10 @@ class Rewrite:
             return None
 
     def _tried(self, exam: Examination, harmed: Harmed) -> Fix | None:
-        if not all(change.value in exam.step.behind_loss for change in self.changes):
-            return None  # a replay with changes ends at the gradients
-        changes = tuple(twin for change in self.changes for twin in self._twins(exam, change))
+        twins = (twin for change in self.changes for twin in self._twins(exam, change))
+        changes = tuple(twin for twin in twins if twin.value in exam.step.behind_loss)
+        if not changes:  # only the forward pass can be changed
+            return None
         trial = Replays(exam.given.but(changes=changes))
         sizes = measures.gradient_norms(trial.measured)
         before = measures.gradient_norms(exam.exact)

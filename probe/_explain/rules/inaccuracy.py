@@ -30,7 +30,7 @@ _OF_MANTISSA = ("integers-merged", "constant-lost")
 
 
 def inaccurate_in_16_bits(exam: Examination) -> list[Diagnosis]:
-    if not exam.step.halves or exam.is_broken:
+    if not exam.step.halves or exam.is_broken or exam.is_accurate:
         return []
     inquiry = _Inquiry(exam, exam)
     found = (
@@ -41,7 +41,9 @@ def inaccurate_in_16_bits(exam: Examination) -> list[Diagnosis]:
 
 def inaccurate_in_float32(exam: Examination) -> list[Diagnosis]:
     """What float32 gets wrong too shows only against float64."""
-    if exam.is_broken or exam.reference.missing or exam.finer.reference.missing:
+    if exam.is_broken or exam.is_accurate:
+        return []
+    if exam.reference.missing or exam.finer.reference.missing:
         return []
     if exam.step.is_scored and measures.norm(exam.finer.exact.get(LOSS, [])) < CONVERGED_LOSS:
         return []

@@ -19,8 +19,9 @@ from probe._findings.parts import Cause, Harm
 
 def lost_gradients(exam: Examination) -> list[Diagnosis]:
     """A gate that is shut explains more than float64 does, and that more than a bare zero."""
-    step, sizes = exam.step, measures.gradient_norms(exam.exact)
-    loss, largest = measures.norm(exam.exact.get(LOSS, [])), max(sizes.values(), default=0)
+    exact = exam.measured if exam.is_accurate else exam.exact
+    step, sizes = exam.step, measures.gradient_norms(exact)
+    loss, largest = measures.norm(exact.get(LOSS, [])), max(sizes.values(), default=0)
     is_all_zero = bool(sizes) and not largest and (exam.history is None or bool(loss))
     floor = STARVED * max(largest, loss * exam.scale)
     starved = {name: 1.0 for name, size in sizes.items() if size <= floor}
