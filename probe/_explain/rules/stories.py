@@ -104,7 +104,10 @@ def of_offence(step: Step, offence: Offence) -> Story:
         passed = [say("link", op=link.event.node, value=link.worst) for link in later]
         form = FORMATS[made.outputs[0].dtype]
         why.insert(0, say(f"born_of_{offence.birth}", **facts, form=form, passed=passed))
-    if node.origin.optimizer and node.operand in step.learned:
+    is_of_a_moment = any(each.event.node.does(Does.ROOTS) for each in links) or node.does(
+        Does.ROOTS
+    )
+    if node.origin.optimizer and is_of_a_moment:
         return Story(why, advice=say("raise_epsilon"))
     forms = list(stable_forms(born.event.node)) if born else []
     is_fault = offence.birth in ("underflow", "saturation", "cancellation", "constant")
