@@ -38,13 +38,13 @@ _ANY_CAUSE = (
 )
 
 RULES = (
-    Rule(ranges.wrapped_integers),
     # Nothing past an op that raises can be judged.
     Rule(non_finite.raising_op),
     Rule(ranges.out_of_range, unless=(non_finite.raising_op,)),
     # What the user wrote comes before what precision made of it.
     Rule(misused_scale),
     Rule(mistakes),
+    Rule(ranges.wrapped_integers),
     Rule(summed_losses),
     Rule(state.divergence, unless=(*_OUT_OF_RANGE, misused_scale, summed_losses)),
     Rule(loss_scale.scale_too_high, unless=(misused_scale, state.divergence)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from probe._explain.engine import measures
@@ -86,7 +87,9 @@ def _fix(
     is_count = damage.kind == "count-overflow"
     subject = say("the_mean" if is_count else "this_op")
     is_short = node.narrowest == "float16" and damage.is_of_range
-    fix = widen(exam, culprits, harmed, subject, story.remedies, is_finer, is_short)
+    # The data may be changed. The model may not, since the wider format shows what it should give.
+    others = [dataclasses.replace(each, is_exact=not story.input) for each in story.remedies]
+    fix = widen(exam, culprits, harmed, subject, others, is_finer, is_short)
     root = say("integer_ids") if damage.kind == "integers-merged" else story.root
     if is_count:
         root = None if fix.remedy and fix.remedy.ops else say("cast_before_mean")

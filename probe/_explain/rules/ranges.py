@@ -29,7 +29,11 @@ def wrapped_integers(exam: Examination) -> Iterator[Diagnosis]:
     facts = {"op": node, "dtype": dtype, "which": wrap.which, "ends": ends}
     why = [
         say(
-            "truncates" if wrap.is_truncated else "wraps",
+            "truncates"
+            if wrap.is_truncated
+            else "clips"
+            if node.inputs[0].is_floating
+            else "wraps",
             **facts,
             before=wrap.exact.flat[worst],
             after=wrap.got.flat[worst],
@@ -54,7 +58,7 @@ def wrapped_integers(exam: Examination) -> Iterator[Diagnosis]:
 
 def out_of_range(exam: Examination) -> Iterator[Diagnosis]:
     step = exam.step
-    for bounded in step.framework.bounded:
+    for bounded in () if exam.wraps.first else step.framework.bounded:  # a wrap would be the cause
         if (tensor := exam.as_written.get(bounded.value)) is None:
             continue
         values = exam.given.kernels.array(tensor)
