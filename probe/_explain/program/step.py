@@ -159,7 +159,8 @@ class Step:
 
     @cached_property
     def samples(self) -> int | None:
-        return next((int(x.shape[0]) for x in map(self.inputs.get, self.batch) if x.shape), None)  # type: ignore[union-attr]
+        shapes = (self.inputs[value].shape for value in self.batch)
+        return next((int(shape[0]) for shape in shapes if len(shape)), None)
 
     @cached_property
     def is_scored(self) -> bool:
