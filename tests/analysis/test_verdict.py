@@ -184,6 +184,22 @@ def test_a_stale_moment_is_told_from_one_odd_batch(tmp_path, end, kind):
     assert [(f.kind, f.step) for f in run.findings()] == [(kind, 60)]
 
 
+def test_a_loss_whose_weight_is_raised_does_not_diverge(tmp_path):
+    weight, adam = np.where(STEPS < 60, 1e-3, 1), ADAM | {"last_learning_rate": 1e-3}
+    tensors = {"grad/w": sized(lambda step: 1e3 * weight[step])}
+    run = write_run(tmp_path, tensors, steps=100, loss=weight, optimizer=adam)
+    assert verdicts(run) == [("warning", "gradient-spike")]
+
+
+def test_gradients_that_are_zero_behind_a_tiny_one_have_underflowed(tmp_path):
+    tensors = {
+        "grad/low/kernel": sized(lambda step: 0),
+        "grad/head/kernel": sized(lambda step: 1e-7),
+    }
+    run = write_run(tmp_path, tensors, steps=100, loss=1e-6)
+    assert verdicts(run) == [("warning", "loss-scale-missing")]
+
+
 def test_a_nan_loss_is_not_dated_to_an_earlier_skip(tmp_path):
     is_bad = (STEPS == 3) | ((STEPS >= 24) & (STEPS % 4 > 0))
     gradient = {"grad/w": lambda step: noise(64) * (np.nan if is_bad[step] else 1)}

@@ -124,6 +124,8 @@ def _wrecked(survey: Survey, leap: Leap) -> Finding | None:
         if (_rate_rise(survey) or 0) > LEAP_ONSET:
             first, last = run.optimizer["learning_rate"], run.optimizer["last_learning_rate"]
             why = f"The learning rate has risen from {number(first)} to {number(last)}."
+        elif _rate_rise(survey) and leap in survey.moments.stale and not survey.failure:
+            return None  # the rate is as it was, and the loss and its gradients changed together
         else:
             fix = f"unless the data or the loss changed at that step, {fix}"
     step = survey.step(leap.at)

@@ -197,6 +197,15 @@ def _some_zero(survey: Survey, steps: np.ndarray) -> Finding | None:
         f"The gradient of {counted(len(dead), 'variable')} has been exactly zero {span}, while "
         "others have one."
     )
+    largest = np.median(survey.pools[Role.GRADIENT].max_abs[recent[is_alive]])
+    if not survey.is_prediction and largest < 2.0**survey.format.min_exponent:
+        # What is left is subnormal, so the rest has underflowed.
+        kind, fix = scaling_remedy(survey, last)
+        message += (
+            f" Those reach only {number(largest)}, under {survey.format.name}'s normal range."
+        )
+        symptom = Symptom(Harm.SMALL_GRADIENTS)
+        return diagnosis("warning", kind, where, message, fix, symptom=symptom, step=step)
     fix = "look for dead ReLUs, a saturated activation or an input that is always zero"
     fix += ", or for underflow in float16." if survey.run.compute_dtype == "float16" else "."
     return diagnosis(
