@@ -103,6 +103,7 @@ FAULTS = {
         {"offset": 20},
         Answer("zero-gradients", ("every value is clipped", "stop_gradient")),
     ),
+    "a sign": (tf.sign, {}, Answer("zero-gradients", ("op Sign", "flat", "stop_gradient"))),
     "a saturated layer": (
         tf.tanh,
         {"offset": 20},
@@ -175,6 +176,19 @@ MODELS = {
 @pytest.mark.parametrize("layers", MODELS)
 def test_growth_and_loss_are_traced_to_the_op_that_allows_them(layers):
     MODELS[layers].check(explain(compiled(layers), X, Y))
+
+
+def test_a_loss_that_rewards_growth_is_named_beside_the_overflow():
+    def apart(y, out):
+        return -tf.reduce_mean(tf.square(tf.cast(out, tf.float32) - y))
+
+    large = keras.initializers.RandomNormal(stddev=90, seed=0)
+    model = compiled(
+        lambda: [Dense(8, kernel_initializer=large) for _ in "ab"], apart, "mixed_float16"
+    )
+    Answer("overflow", ("no lower bound", "Neg at line", "bound that term")).check(
+        explain(model, X, Y)
+    )
 
 
 def hashed(x):

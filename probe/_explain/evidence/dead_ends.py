@@ -12,11 +12,13 @@ from probe._explain.engine import measures
 from probe._explain.engine.replayer import Event, Replayer
 from probe._explain.evidence.growth import Sizes, role_of
 from probe._explain.limits import CLOSED, NEARLY_ALL, RUNAWAY_ROUNDS
-from probe._explain.program.graph import Node, Value, downstream, upstream
+from probe._explain.program.graph import Node, Value, downstream, in_order, upstream
 from probe._explain.program.step import Gradient, Variable
 from probe._explain.program.traits import Does
 
-Why = Literal["off", "saturated", "clipped", "lone", "zeros", "fading", "matrix", "unknown"]
+Why = Literal[
+    "off", "saturated", "clipped", "stepped", "lone", "zeros", "fading", "matrix", "unknown"
+]
 
 
 class DeadEnd(NamedTuple):
@@ -39,7 +41,7 @@ def find_dead_end(replayer: Replayer, starved: Gradient) -> DeadEnd | None:
 
     def look(event: Event) -> None:
         node = event.node
-        if node.does(Does.SATURATES) and event.result().size:
+        if node.traits.limits and event.result().size:
             distance = np.abs(event.result()[..., None] - node.traits.limits).min(axis=-1)
             flat[node] = float(np.mean(distance < CLOSED))
         elif node.does(Does.AVERAGES) and math.prod(event.inputs[0].shape) == event.result().size:
@@ -63,8 +65,9 @@ def find_dead_end(replayer: Replayer, starved: Gradient) -> DeadEnd | None:
             each[node] = each.pop(node, 1) * after / before
         path.append(value)
         feeding = sizes.feeding(value.node.inputs)
-    if not tolls:
-        return None
+    if not tolls:  # some op's gradient is a constant 0
+        steps = [n.forward for n in in_order(upstream(starved.parts)) if n.origin.backward]
+        return next((DeadEnd([n], 0, "stepped") for n in steps if n.does(Does.ROUNDS)), None)
     worst = min(tolls.values(), key=lambda each: math.prod(each.values()))
     nodes, passed = list(worst)[::-1], math.prod(worst.values())
     node = min(nodes, key=worst.__getitem__)
@@ -79,7 +82,7 @@ def find_dead_end(replayer: Replayer, starved: Gradient) -> DeadEnd | None:
         return found
     if node in matrices:
         return found._replace(why="matrix", event=matrices[node])
-    if node.does(Does.SATURATES) and flat.get(node, 0) > NEARLY_ALL:
+    if flat.get(node, 0) > NEARLY_ALL:
         return found._replace(why="saturated")
     if worst[node] == 0 and node.does(Does.RECTIFIES | Does.CLAMPS):
         return found._replace(why="off" if node.does(Does.RECTIFIES) else "clipped")

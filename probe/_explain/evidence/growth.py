@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from probe._explain.engine.measures import peak_of
-from probe._explain.engine.replayer import Event
+from probe._explain.engine.measures import LOSS, measure, peak_of
+from probe._explain.engine.replayer import Event, Replayer
 from probe._explain.limits import LARGE, OUTLIER, RUNAWAY, RUNAWAY_ROUNDS
 from probe._explain.program.graph import FORMATS, Node, Value, source, upstream
 from probe._explain.program.step import Step
@@ -88,6 +88,26 @@ def find_growth(step: Step, sizes: Sizes, node: Node) -> Growth | None:
         seen.add(value)
         # A product, or a sum of many terms, is at most about the square of its larger input.
         node, floor = value.node, max(LARGE, math.sqrt(feeding[value]) / 16)
+
+
+def find_reward(replayer: Replayer) -> tuple[Node, float] | None:
+    """Where a loss is far below zero: the op that takes it there, and the loss."""
+    step, falls = replayer.step, dict[Node, None]()
+
+    def look(event: Event) -> None:
+        is_in_loss = (
+            event.results and event.node.outputs[:1] and event.node.outputs[0] in step.in_loss
+        )
+        if is_in_loss and event.node.outputs[0].is_floating and event.result().size:
+            given = [float(x.mean()) for _, x in event.operands() if x.size]
+            if event.result().mean() < -LARGE < min(given, default=0):
+                falls[event.node] = None
+
+    result = replayer.but(is_finer=True).run_wide("loss", observers=[look])
+    loss = sum(float(each.sum()) for each in measure(step, result).get(LOSS, []))
+    in_loss = [node for node in step.nodes if step.in_loss.intersection(node.outputs[:1])]
+    node = next(reversed(falls), next((n for n in in_loss if n.does(Does.REDUCES)), None))
+    return (node, loss) if node and step.objectives and loss < -LARGE else None
 
 
 def _in_input(step: Step, value: Value) -> Growth:

@@ -25,7 +25,7 @@ class Does(enum.IntFlag):
     NEGATES, SQUARES, ROOTS = enum.auto(), enum.auto(), enum.auto()
     KEEPS_ZERO, DROPS_SIGN = enum.auto(), enum.auto()
     EXPONENTIATES, LOGS, ADDS_ONE = enum.auto(), enum.auto(), enum.auto()
-    CAPS, FLOORS, RECTIFIES, SATURATES = enum.auto(), enum.auto(), enum.auto(), enum.auto()
+    CAPS, FLOORS, RECTIFIES = enum.auto(), enum.auto(), enum.auto()
     ROUNDS, TESTS_FINITE = enum.auto(), enum.auto()
     SCRAMBLES = enum.auto()  # as a hash does, for which integers are meant to wrap
     # To many values

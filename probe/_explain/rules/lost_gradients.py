@@ -55,7 +55,7 @@ def _remedies(exam: Examination, end: DeadEnd) -> list[Rewrite]:
     step, node = exam.step, end.nodes[0]
     if end.why == "off":
         return [Rewrite(say("leaky"), [Change(Form.LEAKY, node.outputs[0])])]
-    if end.why == "clipped":
+    if end.why in ("clipped", "stepped"):
         return [Rewrite(say("straight", op=node), [Change(Form.STRAIGHT, node.outputs[0])])]
     if end.why != "saturated":
         return []

@@ -13,6 +13,7 @@ from probe._explain.evidence.blame import blame
 from probe._explain.evidence.breakage import Taint
 from probe._explain.evidence.damage import inspect, safe_constant
 from probe._explain.evidence.examination import Examination
+from probe._explain.evidence.growth import find_reward
 from probe._explain.evidence.lineage import offence_in
 from probe._explain.limits import DIVERGED
 from probe._explain.mend.remedies import Fix, OtherConstant, Proposal, Rewrite, Widen, best_of
@@ -38,6 +39,10 @@ def non_finite_results(exam: Examination) -> list[Diagnosis]:
     else:
         return []
     found = _of_precision(exam, seen) if exam.breakage.culprits else _in_float32(exam, seen)
+    is_of_size = exam.breakage.is_overflow or exam.breakage.growth
+    if is_of_size and (reward := find_reward(exam.replayer)):
+        fix = found.fix.adding(say("to_remove", advice=say("bound_the_reward")))
+        found = found._replace(fix=fix).adding(say("rewarded", op=reward[0], loss=reward[1]))
     if not is_harmful:
         return [found._replace(severity="warning")]
     found = with_ruined_statistics(exam, found)

@@ -45,8 +45,7 @@ _DOES = {
     Does.FLOORS: "Maximum",
     Does.CLAMPS: "ClipByValue Relu6",
     Does.RECTIFIES: "Relu",
-    Does.SATURATES: "Sigmoid Tanh Softsign Erf Softplus Elu",
-    Does.SATURATES | Does.SHARES_OUT: "Softmax",
+    Does.SHARES_OUT: "Softmax",
     Does.TAKES_LOGITS: "LogSoftmax SoftmaxCrossEntropyWithLogits "
     "SparseSoftmaxCrossEntropyWithLogits",
     Does.ROUNDS: "Round Floor Ceil Sign Rint",
