@@ -8,12 +8,12 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench import kernel, results
+from bench import kernel, results, scaled
 from bench.results import Row
 from probe._cli.quiet import import_tensorflow
 from probe._core.native import load_module
 
-SECTIONS = ["kernel", "record", "steps", "keeping", "scaling", "tracing", "long-run"]
+SECTIONS = ["kernel", "scaled", "record", "steps", "keeping", "scaling", "tracing", "long-run"]
 
 
 def _machine() -> dict[str, str]:
@@ -36,6 +36,8 @@ def _tables(args: argparse.Namespace) -> Iterator[Iterator[Row]]:
     seconds = args.seconds or (1 if quick else 10)
     if "kernel" in chosen:
         yield kernel.against_a_read(seconds)
+    if "scaled" in chosen and not (quick and chosen == SECTIONS):
+        yield itertools.chain(scaled.against_a_read(seconds), scaled.against_torchao(seconds))
     if "record" in chosen:
         yield record.against_peers(seconds)
     models = args.models or (["mlp"] if quick else steps.models.MODELS)

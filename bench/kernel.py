@@ -34,7 +34,7 @@ def gradient_like(size: int, dtype: np.dtype, kind: str = "normal") -> np.ndarra
         return (values * 1e-4).astype(dtype)
 
 
-def _plain_read() -> Callable[[np.ndarray], int]:
+def plain_read() -> Callable[[np.ndarray], int]:
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "read.so"), Path(__file__).with_name("plain_read.cc")
         flags = ["-O3", "-march=native", "-mtune=native", "-shared", "-fPIC"]
@@ -49,7 +49,7 @@ def _scan(arrays: list[np.ndarray], path: str | None = None) -> Callable[[], flo
 
 
 def against_a_read(seconds: float) -> Iterator[Row]:
-    read, paths = _plain_read(), load_module("_core").instruction_sets()
+    read, paths = plain_read(), load_module("_core").instruction_sets()
     for dtype in (DTYPES[2], DTYPES[0], DTYPES[1]):
         # A copy each, so that no contender finds its data left in the cache by another.
         normal = gradient_like(_VALUES, dtype)

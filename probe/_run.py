@@ -64,7 +64,8 @@ class Run:
         data = self._data = RunData(streams)
         self.steps, self.loss, self.loss_scale = data.steps, data.loss, data.loss_scale
         self.applied, self.names, self.dropped = data.applied, data.names, data.dropped
-        self.target, self.label, self.replicas = data.target, data.label, data.replicas
+        self.target = data.scaled.name if data.scaled else data.target
+        self.label, self.replicas = data.label, data.replicas
 
     def __getitem__(self, name: str) -> History:
         return self._data[name]

@@ -24,7 +24,9 @@ def record_of(values, target="float16"):
     smallest, largest = np.float32([stats.min_abs, stats.max_abs]).view(np.int32).tolist()
     counts = [getattr(stats, name) for name in record.COUNTS]
     keys = [record.MIN_KEY_BASE - smallest, largest] if largest else [0, 0]
-    squares = np.array([stats.norm**2, 0, 0]).view(np.int64)
+    squares = np.array([stats.norm**2, 0, 0, np.nan_to_num(stats.error * stats.norm) ** 2]).view(
+        np.int64
+    )
     return np.array([*stats.histogram, *counts, *keys, *squares], np.int64)
 
 

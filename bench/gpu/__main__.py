@@ -57,7 +57,7 @@ def main() -> int:
     results = {
         "status": status,
         "stages": [dataclasses.asdict(stage) for stage in stages],
-        "targets": report.targets(rows) + step_targets,
+        "targets": report.targets(rows) + report.scaled_targets(rows) + step_targets,
         "step": step,
         "torch_step": torch_step,
         "timings": rows,

@@ -59,8 +59,8 @@ const char* LaunchBatches(Kernel kernel, const Input* inputs, int count, const i
   RETURN_IF_FAILED(
       cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_on_each, kernel, kThreads, 0));
   const uint32_t resident = multiprocessors * blocks_on_each;
-  for (const Batch& batch :
-       PlanBatches({inputs, inputs + count}, LimitsFromWords(limits), nullptr, records)) {
+  for (const Batch& batch : PlanBatches(
+           {inputs, inputs + count}, *reinterpret_cast<const Limits*>(limits), nullptr, records)) {
     kernel<<<std::min(batch.tile_count, resident), kThreads>>>(batch);
     RETURN_IF_FAILED(cudaGetLastError());
   }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -84,9 +85,10 @@ def ring_contender(xp: Any) -> Contender:
 def all_contenders(xp: Any, library: Library) -> list[Contender]:
     """probe comes first."""
 
-    def shipped(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
+    def shipped(tensors: list[Any], dtype: np.dtype, records: Any, target: str = "float16") -> Call:
         enqueue, triples = load_module("_cuda").enqueue, _triples(tensors, dtype)
-        return lambda: enqueue(triples, LIMITS, records.data.ptr, 0)
+        limits = formats.limits(target)
+        return lambda: enqueue(triples, limits, records.data.ptr, 0)
 
     def statistics(tensors: list[Any], dtype: np.dtype, records: Any) -> Call:
         def fill_records() -> None:
@@ -103,6 +105,8 @@ def all_contenders(xp: Any, library: Library) -> list[Contender]:
         Contender("probe", shipped),
         ring_contender(xp),
         Contender("read", library.preparer("RunRead")),
+        Contender("mxfp8", functools.partial(shipped, target="mxfp8_e4m3"), _same_values),
+        Contender("nvfp4", functools.partial(shipped, target="nvfp4"), _same_values),
         Contender("branchless", library.preparer("RunBranchless"), record.agree),
         Contender("per-block", library.preparer("RunBlockCounters"), record.agree),
         Contender("per-warp", library.preparer("RunWarpCounters"), record.agree),
@@ -114,6 +118,11 @@ def all_contenders(xp: Any, library: Library) -> list[Contender]:
 
 def _triples(tensors: list[Any], dtype: np.dtype) -> list[tuple[int, int, int]]:
     return [(x.data.ptr, x.size, formats.DTYPES.index(dtype)) for x in tensors]
+
+
+def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
+    """In all that does not depend on the target."""
+    return np.array_equal(a[:, : record.OVERFLOW], b[:, : record.OVERFLOW])
 
 
 def _same_bins(cub: np.ndarray, records: np.ndarray) -> bool:

@@ -30,6 +30,18 @@ def targets(rows: list[Row]) -> list[dict[str, Any]]:
     ]
 
 
+def scaled_targets(rows: list[Row]) -> list[dict[str, Any]]:
+    """A block format takes two passes, and three if the tensor's largest value comes first."""
+    judged, large = [], _where(rows, tensors="large")
+    for name, share in {"mxfp8": 1 / 2, "nvfp4": 1 / 3}.items():
+        timed = [row for row in large if _us(row, name) and _us(row, "read")]
+        shares = [_us(row, "read") / _us(row, name) for row in timed]
+        judged.append(
+            _judge(f"large {name}: {share:.0%} of the read", shares, 12, min, share, "{:.0%}")
+        )
+    return judged
+
+
 def step_targets(step: Row | None, model: str = "GPT-2") -> list[dict[str, Any]]:
     """A target is met or missed only if the whole 95% interval is on that side of it."""
     judged = []

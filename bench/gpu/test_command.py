@@ -61,6 +61,14 @@ def test_a_target_is_judged_by_its_worst_data_set():
     assert verdicts(rows) == ["missed", "met", "missed", "missed", "missed"]
 
 
+def test_the_block_formats_are_judged_against_the_read():
+    rows = made_up_rows()
+    assert [target["verdict"] for target in report.scaled_targets(rows)] == ["not measured"] * 2
+    for row in rows:
+        row["median_us"] |= {"mxfp8": 100, "nvfp4": 100}  # the read takes 45
+    assert [target["verdict"] for target in report.scaled_targets(rows)] == ["missed", "met"]
+
+
 def test_what_was_not_measured_is_never_met():
     assert verdicts([]) == ["not measured"] * 5
     assert verdicts(made_up_rows()[:5]) == [

@@ -44,8 +44,10 @@ enum Field : int {
   kSquares,
   kTinySquares,
   kHugeSquares,
+  kErrorSquares,  // the same sum, of what rounding changed. Only core/scaled.h fills it.
   kRecordWidth
 };
+constexpr int kSquareSums = kErrorSquares - kSquares;
 constexpr int kSquaresShift = 600;
 
 template <class To, class From>
@@ -78,23 +80,16 @@ struct Thresholds {
 struct Limits {
   Thresholds by_dtype[kDTypes];
 };
-constexpr int kLimitWords = 3 * kDTypes;
-
-PROBE_INLINE Limits LimitsFromWords(const int64_t* words) {
-  Limits limits{};
-  for (int i = 0; i < kDTypes; ++i, words += 3) {
-    limits.by_dtype[i] = {static_cast<uint64_t>(words[0]), static_cast<uint64_t>(words[1]),
-                          static_cast<uint64_t>(words[2])};
-  }
-  return limits;
-}
 
 // A contiguous run of values.
 struct Input {
   const void* data;
   int64_t size;
   DType dtype;
+  uint32_t row = 0;  // the length of its last axis; 0 if it is all one row
 };
+
+PROBE_INLINE uint32_t RowOf(int64_t last_axis) { return last_axis >> 32 ? 0 : last_axis; }
 
 PROBE_INLINE int BytesPerValue(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;

@@ -1,6 +1,7 @@
 // What the vector kernel needs of AVX2, with FMA and F16C.
 #include <immintrin.h>
 
+#include "cpu/rounding_kernel.h"
 #include "cpu/vector_kernel.h"
 
 namespace probe::cpu {
@@ -140,5 +141,7 @@ struct Avx2 {
 void ScanAvx2(const Input& input, const Thresholds& thresholds, int64_t* record) {
   ScanVectors<Avx2>(input, thresholds, record);
 }
+
+Rounded RoundAvx2(const RoundingTask& task) { return rounding::RoundBlocks(task); }
 
 }  // namespace probe::cpu

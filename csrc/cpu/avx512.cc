@@ -1,6 +1,7 @@
 // What the vector kernel needs of AVX-512, with the byte instructions of Ice Lake and Zen 4.
 #include <immintrin.h>
 
+#include "cpu/rounding_kernel.h"
 #include "cpu/vector_kernel.h"
 
 namespace probe::cpu {
@@ -156,5 +157,7 @@ struct Avx512 {
 void ScanAvx512(const Input& input, const Thresholds& thresholds, int64_t* record) {
   ScanVectors<Avx512>(input, thresholds, record);
 }
+
+Rounded RoundAvx512(const RoundingTask& task) { return rounding::RoundBlocks(task); }
 
 }  // namespace probe::cpu

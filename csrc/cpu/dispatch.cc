@@ -12,14 +12,14 @@ const std::vector<InstructionSet>& SupportedInstructionSets() {
 #ifdef PROBE_WITH_X86
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
         __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("gfni")) {
-      sets->push_back({"avx512", ScanAvx512});
+      sets->push_back({"avx512", {ScanAvx512, RoundAvx512}});
     }
     // Every processor with AVX2 and FMA has F16C.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      sets->push_back({"avx2", ScanAvx2});
+      sets->push_back({"avx2", {ScanAvx2, RoundAvx2}});
     }
 #endif
-    sets->push_back({"portable", ScanPortable});
+    sets->push_back({"portable", {ScanPortable, RoundPortable}});
     return sets;
   }();
   return *supported;

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "core/classify.h"
-#include "cpu/kernels.h"
+#include "cpu/rounding_kernel.h"
 
 namespace probe::cpu {
 namespace {
@@ -18,7 +18,7 @@ void ScanAs(const Input& input, const Thresholds& thresholds, int64_t* record) {
   int64_t counts[kTables][kInfs + 1] = {};
   int64_t nonzero_after_cast = 0, normal_after_cast = 0, too_large = 0;
   uint64_t below_min = ~uint64_t{0}, max = 0;
-  double squares[kRecordWidth - kSquares] = {};
+  double squares[kSquareSums] = {};
   for (int64_t i = 0; i < input.size; ++i) {
     Bits bits;
     std::memcpy(&bits, bytes + i * sizeof(Bits), sizeof(Bits));
@@ -62,5 +62,7 @@ void ScanPortable(const Input& input, const Thresholds& thresholds, int64_t* rec
       return ScanAs<Float64>(input, thresholds, record);
   }
 }
+
+Rounded RoundPortable(const RoundingTask& task) { return rounding::RoundBlocks(task); }
 
 }  // namespace probe::cpu

@@ -7,7 +7,7 @@
 namespace probe::cpu {
 
 // Overwrites `records` (inputs.size() x kRecordWidth).
-void Scan(const std::vector<Input>& inputs, const Limits& limits, int64_t* records,
+void Scan(const std::vector<Input>& inputs, const Target& target, int64_t* records,
           const Pool& pool, Kernel kernel = ActiveInstructionSet().kernel);
 
 }  // namespace probe::cpu

@@ -54,18 +54,23 @@ int64_t SizeOf(const Array& array) {
   return size;
 }
 
-// Order does not matter to a scan, so this walks memory forwards and joins the axes that it can.
-// Transposed and reversed arrays come out contiguous.
-Array InMemoryOrder(Array array) {
+// Lists the axes from the fastest on, and joins those that it can. Unless it `keeps_order`, as
+// blocks need, it walks memory forwards, so that transposed and reversed arrays come out
+// contiguous.
+Array InReadingOrder(Array array, bool keeps_order) {
   std::vector<Axis> axes;
   for (Axis axis : array.axes) {
-    if (axis.stride < 0) {
+    if (axis.stride < 0 && !keeps_order) {
       array.data += (axis.length - 1) * axis.stride;
       axis.stride = -axis.stride;
     }
     if (axis.length > 1) axes.push_back(axis);
   }
-  std::sort(axes.begin(), axes.end(), [](Axis a, Axis b) { return a.stride < b.stride; });
+  if (keeps_order) {
+    std::reverse(axes.begin(), axes.end());
+  } else {
+    std::sort(axes.begin(), axes.end(), [](Axis a, Axis b) { return a.stride < b.stride; });
+  }
   array.axes.clear();
   for (const Axis& axis : axes) {
     if (!array.axes.empty() && array.axes.back().stride * array.axes.back().length == axis.stride) {
@@ -101,20 +106,22 @@ CUcontext ContextOf(const Array& array, std::map<int, PrimaryContext>& primary_c
 }
 
 // Scans on the current context's default stream, and waits.
-std::vector<int64_t> ScanToHost(const std::vector<Input>& inputs, const Limits& limits) {
+std::vector<int64_t> ScanToHost(const std::vector<Input>& inputs, const Target& target) {
   std::vector<int64_t> records(inputs.size() * kRecordWidth);
   if (inputs.empty()) return records;
   const DeviceBuffer buffer(records.size() * sizeof(int64_t));
-  const std::string error = Scan(inputs, limits, nullptr, buffer.as<int64_t>(), nullptr);
+  const std::string error = Scan(inputs, target, nullptr, buffer.as<int64_t>(), nullptr);
   if (!error.empty()) throw std::runtime_error(error);
   PROBE_CU(cuMemcpyDtoH, records.data(), buffer.address(), records.size() * sizeof(int64_t));
   return records;
 }
 
-// Packs and scans a piece at a time.
-void ScanWithGaps(CUcontext context, const Array& array, const Limits& limits, int64_t* record) {
+// Packs and scans a piece at a time, or all at once if the scale depends on the whole.
+void ScanWithGaps(CUcontext context, const Array& array, uint32_t row, const Target& target,
+                  int64_t* record) {
   const int width = BytesPerValue(array.dtype);
-  const int64_t size = SizeOf(array), piece = std::min(size, kScratchBytes / width);
+  const int64_t size = SizeOf(array),
+                piece = target.IsScaled() ? size : std::min(size, kScratchBytes / width);
   const DeviceBuffer scratch(piece * width);
   // Every axis left has two values or more, so a 64-bit size cannot have more than kMaxAxes.
   Gather gather{array.data, scratch.as<char>(), 0, 0, width, static_cast<int>(array.axes.size()),
@@ -124,12 +131,13 @@ void ScanWithGaps(CUcontext context, const Array& array, const Limits& limits, i
     gather.count = std::min(piece, size - gather.first);
     const unsigned blocks = (gather.count + kGatherThreads - 1) / kGatherThreads;
     Launch(ModuleIn(context).gather, blocks, kGatherThreads, nullptr, gather);
-    Merge(record, ScanToHost({{gather.destination, gather.count, array.dtype}}, limits).data());
+    Merge(record,
+          ScanToHost({{gather.destination, gather.count, array.dtype, row}}, target).data());
   }
 }
 
 void ScanInContext(CUcontext context, const std::vector<Array>& arrays,
-                   const std::vector<size_t>& indices, const Limits& limits, int64_t* records) {
+                   const std::vector<size_t>& indices, const Target& target, int64_t* records) {
   const ContextScope scope(context);
   const RelaxedCaptureScope relaxed;  // another thread may be capturing a graph
   std::set<std::optional<void*>> producers;
@@ -145,22 +153,24 @@ void ScanInContext(CUcontext context, const std::vector<Array>& arrays,
   std::vector<Input> inputs;
   std::vector<int64_t*> destinations;
   for (size_t index : indices) {
-    const Array array = InMemoryOrder(arrays[index]);
+    const bool has_blocks = target.IsScaled() && target.scaling.rule != ScaleRule::kTensorLargest;
+    const uint32_t row = arrays[index].axes.empty() ? 0 : RowOf(arrays[index].axes.back().length);
+    const Array array = InReadingOrder(arrays[index], has_blocks);
     int64_t* record = records + index * kRecordWidth;
     if (IsContiguous(array)) {
-      inputs.push_back({array.data, SizeOf(array), array.dtype});
+      inputs.push_back({array.data, SizeOf(array), array.dtype, row});
       destinations.push_back(record);
     } else {
-      ScanWithGaps(context, array, limits, record);
+      ScanWithGaps(context, array, row, target, record);
     }
   }
-  const std::vector<int64_t> scanned = ScanToHost(inputs, limits);
+  const std::vector<int64_t> scanned = ScanToHost(inputs, target);
   for (size_t i = 0; i < inputs.size(); ++i) Merge(destinations[i], &scanned[i * kRecordWidth]);
 }
 
 }  // namespace
 
-void ScanArrays(const std::vector<Array>& arrays, const Limits& limits, int64_t* records) {
+void ScanArrays(const std::vector<Array>& arrays, const Target& target, int64_t* records) {
   std::fill_n(records, arrays.size() * kRecordWidth, 0);
   std::map<int, PrimaryContext> primary_contexts;
   std::map<CUcontext, std::vector<size_t>> by_context;
@@ -168,7 +178,7 @@ void ScanArrays(const std::vector<Array>& arrays, const Limits& limits, int64_t*
     if (SizeOf(arrays[i]) > 0) by_context[ContextOf(arrays[i], primary_contexts)].push_back(i);
   }
   for (const auto& [context, indices] : by_context) {
-    ScanInContext(context, arrays, indices, limits, records);
+    ScanInContext(context, arrays, indices, target, records);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/scaled.h"
 #include "cuda/gather.h"
 
 namespace probe::cuda {
@@ -19,7 +20,7 @@ struct Array {
 };
 
 // Waits for each array's producer, scans it on its own GPU, and fills `records` in host memory.
-void ScanArrays(const std::vector<Array>& arrays, const Limits& limits, int64_t* records);
+void ScanArrays(const std::vector<Array>& arrays, const Target& target, int64_t* records);
 
 // Scans a few known values on the first GPU, and describes that GPU and its driver.
 std::string SelfTest();

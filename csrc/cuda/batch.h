@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/kept.h"
-#include "core/peaks.h"
+#include "core/scaled.h"
 
 namespace probe::cuda {
 
@@ -74,5 +74,31 @@ struct KeepBatch {
   TiledTensor tensors[kMaxTensorsPerBatch + 1];
 };
 static_assert(sizeof(KeepBatch) <= sizeof(Batch) && kKeptBlockValues * sizeof(float) == kTileBytes);
+
+// The argument of the kernels that round to a scaled format (core/scaled.h). Here a tile is one of
+// the format's blocks for each thread.
+constexpr int kRoundThreads = 256;
+constexpr int kMaxTensorsPerRound = 121;
+
+// The largest value is found in the largest blocks, whatever the rows.
+PROBE_INLINE Scaling ForFindingLargest() {
+  return {ScaleRule::kTensorLargest, kLargestBlock, {}, {}};
+}
+
+struct RoundBatch {
+  Scaling scaling;
+  const RingState* ring;  // whose scratch records are added to, in place of `records`
+  int64_t* records;
+  const int64_t* enabled;
+  int first_record, run;
+  bool follows_end;
+  int tensor_count;
+  uint32_t tile_count;
+  struct {
+    Input input;
+    uint32_t first_tile;
+  } tensors[kMaxTensorsPerRound + 1];
+};
+static_assert(sizeof(RoundBatch) <= 4096);
 
 }  // namespace probe::cuda

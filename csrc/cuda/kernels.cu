@@ -1,6 +1,7 @@
 // The kernels' entry points. They are found by name in the embedded fatbin: see module.cc.
 #include "cuda/append_block.cuh"
 #include "cuda/gather.h"
+#include "cuda/round_block.cuh"
 
 namespace probe::cuda {
 
@@ -10,6 +11,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   ScanBlock(batch, state);
   WritePeak(batch, state);
   AppendBlock(batch, state);
+}
+
+// Leaves each tensor's largest magnitude in its record, for probe_round.
+extern "C" __global__ void __launch_bounds__(kRoundThreads)
+    probe_largest(const __grid_constant__ RoundBatch batch) {
+  __shared__ RoundState state;
+  RoundBatchShare<true>(batch, state);
+}
+
+extern "C" __global__ void __launch_bounds__(kRoundThreads, 2)
+    probe_round(const __grid_constant__ RoundBatch batch) {
+  __shared__ RoundState state;
+  RoundBatchShare<false>(batch, state);
 }
 
 // A block for each tile.

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "cuda/batch.h"
 #include "cuda/fatbin.h"
+#include "cuda/plan.h"
 
 namespace probe::cuda {
 namespace {
@@ -31,6 +31,8 @@ Module Load() {
   const CUmodule loaded = LoadFatbin();
   Module module;
   PROBE_CU(cuModuleGetFunction, &module.scan, loaded, "probe_scan");
+  PROBE_CU(cuModuleGetFunction, &module.largest, loaded, "probe_largest");
+  PROBE_CU(cuModuleGetFunction, &module.round, loaded, "probe_round");
   PROBE_CU(cuModuleGetFunction, &module.keep, loaded, "probe_keep");
   PROBE_CU(cuModuleGetFunction, &module.gather, loaded, "probe_gather");
 
@@ -59,6 +61,23 @@ Module ModuleIn(CUcontext context) {
   auto found = modules.find(id);
   if (found == modules.end()) found = modules.emplace(id, Load()).first;
   return found->second;
+}
+
+void LaunchRounding(const Module& module, CUstream stream, const RoundBatch& orders,
+                    const Input* inputs, int count) {
+  const auto launch = [&](CUfunction kernel, const RoundBatch& planned) {
+    // Several waves, so that it matters little how many blocks a multiprocessor holds.
+    for (const RoundBatch& batch : PlanRounding(planned, inputs, count)) {
+      const unsigned blocks = std::min(batch.tile_count, 4 * module.resident_blocks);
+      Launch(kernel, blocks, kRoundThreads, stream, batch);
+    }
+  };
+  if (orders.scaling.NeedsTensorLargest()) {
+    RoundBatch rowless = orders;
+    rowless.scaling = ForFindingLargest();
+    launch(module.largest, rowless);
+  }
+  launch(module.round, orders);
 }
 
 }  // namespace probe::cuda

@@ -39,4 +39,25 @@ std::vector<Batch> PlanBatches(const std::vector<Input>& inputs, const Limits& l
   return batches;
 }
 
+std::vector<RoundBatch> PlanRounding(const RoundBatch& orders, const Input* inputs, int count) {
+  std::vector<RoundBatch> batches;
+  for (int next = 0; next < count;) {
+    RoundBatch batch = orders;
+    batch.first_record = next;
+    for (; next < count && batch.tensor_count < kMaxTensorsPerRound; ++next) {
+      const int64_t blocks = Blocks(inputs[next], orders.scaling).count();
+      const int64_t tiles = (blocks + kRoundThreads - 1) / kRoundThreads;
+      if (tiles > kMaxTilesPerBatch - batch.tile_count) {
+        if (batch.tile_count) break;
+        throw std::length_error("tensor " + std::to_string(next) + " has too many blocks");
+      }
+      batch.tensors[batch.tensor_count++] = {inputs[next], batch.tile_count};
+      batch.tile_count += static_cast<uint32_t>(tiles);
+    }
+    batch.tensors[batch.tensor_count].first_tile = batch.tile_count;
+    if (batch.tile_count) batches.push_back(batch);
+  }
+  return batches;
+}
+
 }  // namespace probe::cuda

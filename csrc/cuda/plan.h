@@ -12,4 +12,7 @@ namespace probe::cuda {
 std::vector<Batch> PlanBatches(const std::vector<Input>& inputs, const Limits& limits,
                                const int64_t* enabled, int64_t* records, double* peaks = nullptr);
 
+// The same for rounding, with copies of `orders`. No batch is empty.
+std::vector<RoundBatch> PlanRounding(const RoundBatch& orders, const Input* inputs, int count);
+
 }  // namespace probe::cuda

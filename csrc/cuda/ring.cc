@@ -33,9 +33,9 @@ T* AllocateOnDevice(size_t count) {
 
 class GpuRing : public ring::Ring {
  public:
-  void Open(const Limits& limits, int64_t every, int64_t capacity, bool is_drained) override {
+  void Open(const Target& target, int64_t every, int64_t capacity, bool is_drained) override {
     const std::lock_guard lock(mutex_);
-    limits_ = limits;
+    target_ = target;
     every_ = every;
     capacity_ = capacity;
     is_drained_ = is_drained;
@@ -76,6 +76,19 @@ class GpuRing : public ring::Ring {
                         call.run == kNoRun ? kNoRun : call.run % kRunSlots,
                         call.ends_step && &batch == &batches.back(),
                         call.follows_end};
+        if (target_.IsScaled()) {
+          const RoundBatch orders{target_.scaling,
+                                  state_,
+                                  nullptr,
+                                  call.enabled,
+                                  0,
+                                  batch.append.run,
+                                  call.follows_end,
+                                  0,
+                                  0,
+                                  {}};
+          LaunchRounding(module, stream, orders, call.tensors.data() + done, batch.tensor_count);
+        }
         const unsigned blocks = std::clamp(batch.tile_count, 1u, module.resident_blocks);
         Launch(module.scan, blocks, kThreads, stream, batch);
         done += batch.tensor_count;
@@ -167,7 +180,7 @@ class GpuRing : public ring::Ring {
     if (!scratch_) scratch_ = AllocateOnDevice<int64_t>(initial.size());
     Upload(scratch_, initial.data(), initial.size() * sizeof(int64_t));
 
-    RingState state{limits_, 0, scratch_, steps(), nullptr, nullptr, nullptr, 0, 0, 0};
+    RingState state{target_, 0, scratch_, steps(), nullptr, nullptr, nullptr, 0, 0, 0};
     rows_->Allocate(capacity_, state);
     has_rows_ = true;
     // Launches may be under way, so their count of blocks is left alone. `every` goes last, so that
@@ -180,7 +193,7 @@ class GpuRing : public ring::Ring {
   int64_t* steps() const { return scratch_ + kScratchWords; }
 
   std::mutex mutex_;  // held while launching, which blocks when the GPU's queue is full
-  Limits limits_ = {};
+  Target target_ = {};
   int64_t every_ = 0, capacity_ = 0;
   std::vector<int64_t> first_steps_ = std::vector<int64_t>(kRunSlots);
   CUcontext context_ = nullptr;

@@ -9,10 +9,10 @@
 
 namespace probe::cuda {
 
-std::string Scan(const std::vector<Input>& inputs, const Limits& limits, const int64_t* enabled,
+std::string Scan(const std::vector<Input>& inputs, const Target& target, const int64_t* enabled,
                  int64_t* records, void* stream_handle) try {
   if (inputs.empty()) return "";
-  const std::vector<Batch> batches = PlanBatches(inputs, limits, enabled, records);
+  const std::vector<Batch> batches = PlanBatches(inputs, target, enabled, records);
 
   // The caller's thread may have no context, or another GPU's.
   const auto stream = static_cast<CUstream>(stream_handle);
@@ -23,6 +23,10 @@ std::string Scan(const std::vector<Input>& inputs, const Limits& limits, const i
 
   const size_t words = inputs.size() * kRecordWidth * sizeof(int64_t) / sizeof(uint32_t);
   PROBE_CU(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(records), 0, words, stream);
+  if (target.IsScaled()) {
+    const RoundBatch orders{target.scaling, nullptr, records, enabled, 0, kNoRun, false, 0, 0, {}};
+    LaunchRounding(module, stream, orders, inputs.data(), inputs.size());
+  }
   for (const Batch& batch : batches) {
     const unsigned blocks = std::min(batch.tile_count, module.resident_blocks);
     if (blocks) Launch(module.scan, blocks, kThreads, stream, batch);

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/record.h"
+#include "core/scaled.h"
 
 namespace probe::cuda {
 
@@ -12,7 +12,7 @@ namespace probe::cuda {
 // without waiting for it. If `enabled` is not null and holds 0 when the work runs, no input is read
 // and the records are unspecified. All pointers are device pointers.
 // Returns an empty string, or what went wrong.
-std::string Scan(const std::vector<Input>& inputs, const Limits& limits, const int64_t* enabled,
+std::string Scan(const std::vector<Input>& inputs, const Target& target, const int64_t* enabled,
                  int64_t* records, void* stream);
 
 // Queues a kernel that does nothing, if it can.

@@ -20,7 +20,7 @@ struct BlockState {
   Counters counters;
   uint32_t totals[kMinKey];
   unsigned long long keys[kSquares - kMinKey];
-  double squares[kRecordWidth - kSquares];
+  double squares[kSquareSums];
   unsigned long long peak;  // of all that the block has read, as a float64's magnitude
   // What the launch is to do. One thread finds that out, so that all agree though a ring closes.
   Limits limits;
@@ -137,20 +137,20 @@ __device__ __forceinline__ void DepositSum(double value, double& total) {
 // A second reading, because three sums do not fit in the registers beside float64's tally.
 __device__ __forceinline__ void DepositFloat64Squares(const char* data, uint32_t bytes,
                                                       double* totals) {
-  double sums[kRecordWidth - kSquares] = {};
+  double sums[kSquareSums] = {};
   VisitWords<Float64>(data, bytes, [&](const auto& words) {
 #pragma unroll
     for (const uint64_t word : words) {
       const uint64_t magnitude = word & Float64::kMagnitudeMask;
       const Scaled x = ScaledForSquaring<Float64>(magnitude < Float64::kInfinity ? magnitude : 0);
 #pragma unroll
-      for (int i = 0; i < kRecordWidth - kSquares; ++i) {
+      for (int i = 0; i < kSquareSums; ++i) {
         sums[i] += x.field == kSquares + i ? x.value * x.value : 0;
       }
     }
   });
 #pragma unroll
-  for (int i = 0; i < kRecordWidth - kSquares; ++i) DepositSum(sums[i], totals[i]);
+  for (int i = 0; i < kSquareSums; ++i) DepositSum(sums[i], totals[i]);
 }
 
 // Sums each row's copies into `totals`, and leaves the counters at zero.
@@ -197,7 +197,7 @@ __device__ __forceinline__ void Publish(BlockState<Counters>& state, uint32_t si
     state.keys[field - kMinKey] = 0;
     if (key && records) atomicMax(records + at, key);
     if (field == kMaxKey) atomicMax(&state.peak, Word{Widened<F>(key)});
-  } else if (field < kRecordWidth) {
+  } else if (field < kErrorSquares) {
     const double squares = state.squares[field - kSquares];
     state.squares[field - kSquares] = 0;
     if (squares != 0 && records) atomicAdd(reinterpret_cast<double*>(records + at), squares);
@@ -262,7 +262,7 @@ __device__ __forceinline__ void ScanBlock(const Batch& batch, BlockState<Counter
   }
   if (threadIdx.x < kMinKey) state.totals[threadIdx.x] = 0;
   if (threadIdx.x < kSquares - kMinKey) state.keys[threadIdx.x] = 0;
-  if (threadIdx.x < kRecordWidth - kSquares) state.squares[threadIdx.x] = 0;
+  if (threadIdx.x < kSquareSums) state.squares[threadIdx.x] = 0;
   __syncthreads();  // the state is clear
   if (!state.scans && !batch.peaks) return;
 

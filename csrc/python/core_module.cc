@@ -4,11 +4,11 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
-#include <array>
 
 #include "cpu/scan.h"
 #include "python/arrays.h"
 #include "python/helpers.h"
+#include "python/operands.h"
 #include "python/ring_bindings.h"
 #include "storage/packing.h"
 
@@ -25,8 +25,7 @@ cpu::Kernel KernelNamed(const std::string& name) {
 }
 
 Int64Array Scan(const std::vector<py::array>& arrays, const std::vector<int>& dtypes,
-                const std::array<int64_t, kLimitWords>& limits, int threads,
-                const std::string& instruction_set) {
+                const TargetWords& limits, int threads, const std::string& instruction_set) {
   std::vector<Input> inputs;
   for (size_t i = 0; i < arrays.size(); ++i) {
     const auto dtype = static_cast<DType>(dtypes.at(i));
@@ -34,7 +33,8 @@ Int64Array Scan(const std::vector<py::array>& arrays, const std::vector<int>& dt
         arrays[i].itemsize() != BytesPerValue(dtype)) {
       throw py::value_error("arrays must be contiguous and of the stated dtypes");
     }
-    inputs.push_back({arrays[i].data(), arrays[i].size(), dtype});
+    const uint32_t row = arrays[i].ndim() ? RowOf(arrays[i].shape(arrays[i].ndim() - 1)) : 0;
+    inputs.push_back({arrays[i].data(), arrays[i].size(), dtype, row});
   }
   const cpu::Kernel kernel = KernelNamed(instruction_set);
   Int64Array records({inputs.size(), size_t{kRecordWidth}});
@@ -42,7 +42,7 @@ Int64Array Scan(const std::vector<py::array>& arrays, const std::vector<int>& dt
   {
     py::gil_scoped_release released;
     Helpers helpers;
-    cpu::Scan(inputs, LimitsFromWords(limits.data()), out, helpers.PoolOf(threads), kernel);
+    cpu::Scan(inputs, TargetOf(limits), out, helpers.PoolOf(threads), kernel);
   }
   return records;
 }

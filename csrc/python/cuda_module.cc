@@ -3,7 +3,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <array>
 #include <stdexcept>
 
 #include "cuda/arrays.h"
@@ -16,8 +15,6 @@ namespace py = pybind11;
 
 namespace probe::cuda {
 namespace {
-
-using LimitWords = std::array<int64_t, kLimitWords>;
 
 // `view` is a probe._scan.device_view.View.
 Array ArrayOf(py::handle view) {
@@ -44,14 +41,14 @@ Array ArrayOf(py::handle view) {
   return array;
 }
 
-py::array_t<int64_t> ScanViews(const py::list& views, const LimitWords& limits) {
+py::array_t<int64_t> ScanViews(const py::list& views, const TargetWords& limits) {
   std::vector<Array> arrays;
   for (py::handle view : views) arrays.push_back(ArrayOf(view));
   py::array_t<int64_t> records({arrays.size(), size_t{kRecordWidth}});
   int64_t* destination = records.mutable_data();
   {
     const py::gil_scoped_release release;
-    ScanArrays(arrays, LimitsFromWords(limits.data()), destination);
+    ScanArrays(arrays, TargetOf(limits), destination);
   }
   return records;
 }
@@ -60,31 +57,31 @@ void ThrowIfAny(const std::string& error) {
   if (!error.empty()) throw std::runtime_error(error);
 }
 
-void Enqueue(const Triples& tensors, const LimitWords& limits, uintptr_t records, uintptr_t stream,
-             uintptr_t enabled) {
-  ThrowIfAny(Scan(InputsOf(tensors), LimitsFromWords(limits.data()), At<int64_t>(enabled),
-                  At<int64_t>(records), At<void>(stream)));
+void Enqueue(const Operands& tensors, const TargetWords& limits, uintptr_t records,
+             uintptr_t stream, uintptr_t enabled) {
+  ThrowIfAny(Scan(InputsOf(tensors), TargetOf(limits), At<int64_t>(enabled), At<int64_t>(records),
+                  At<void>(stream)));
 }
 
 ring::Executor On(uintptr_t stream) { return {true, At<void>(stream), {}}; }
 
 // These are ring/site.h's, with no framework.
 
-void Record(int64_t site, const Triples& operands, uintptr_t stream, uintptr_t padding) {
+void Record(int64_t site, const Operands& operands, uintptr_t stream, uintptr_t padding) {
   ring::Record(site, InputsOf(operands), At<double>(padding), On(stream));
 }
 
-void Measure(int64_t site, const Triples& operands, size_t tensors, uintptr_t peaks,
+void Measure(int64_t site, const Operands& operands, size_t tensors, uintptr_t peaks,
              uintptr_t stream) {
   ThrowIfAny(
       ring::Measure(site, InputsOf(operands), nullptr, tensors, At<double>(peaks), On(stream)));
 }
 
-void KeepBefore(int64_t site, const Triples& updated, uintptr_t kept, uintptr_t stream) {
+void KeepBefore(int64_t site, const Operands& updated, uintptr_t kept, uintptr_t stream) {
   ring::KeepBefore(site, InputsOf(updated), At<float>(kept), On(stream));
 }
 
-void RecordAfter(int64_t site, const Triples& variables, size_t updated, uintptr_t kept,
+void RecordAfter(int64_t site, const Operands& variables, size_t updated, uintptr_t kept,
                  uintptr_t stream) {
   ring::RecordAfter(site, InputsOf(variables), updated, At<float>(kept), On(stream));
 }

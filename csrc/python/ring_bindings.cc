@@ -2,8 +2,6 @@
 
 #include <pybind11/stl.h>
 
-#include <array>
-
 #include "python/arrays.h"
 #include "python/helpers.h"
 #include "python/operands.h"
@@ -31,9 +29,8 @@ std::shared_ptr<Ring> NewRing(bool on_gpu) {
 #endif
 }
 
-void Open(Ring& ring, const std::array<int64_t, kLimitWords>& limits, int64_t every,
-          int64_t capacity, bool is_drained) {
-  ring.Open(LimitsFromWords(limits.data()), every, capacity, is_drained);
+void Open(Ring& ring, const TargetWords& limits, int64_t every, int64_t capacity, bool is_drained) {
+  ring.Open(TargetOf(limits), every, capacity, is_drained);
 }
 
 py::tuple Take(Ring& ring) {
@@ -50,7 +47,7 @@ std::unique_ptr<Site> NewSite(std::shared_ptr<Ring> ring, int first_tag, int ten
   return std::make_unique<Site>(std::move(ring), layout, is_fleeting);
 }
 
-void RecordOnHost(int64_t site, const Triples& operands, int threads) {
+void RecordOnHost(int64_t site, const Operands& operands, int threads) {
   Helpers helpers;
   ring::Record(site, InputsOf(operands), nullptr, {false, nullptr, helpers.PoolOf(threads)});
 }

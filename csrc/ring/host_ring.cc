@@ -20,9 +20,9 @@ double Mean(const Input& input) {
 
 class HostRing : public Ring {
  public:
-  void Open(const Limits& limits, int64_t every, int64_t capacity, bool is_drained) override {
+  void Open(const Target& target, int64_t every, int64_t capacity, bool is_drained) override {
     const std::lock_guard lock(mutex_);
-    limits_ = limits;
+    target_ = target;
     every_ = every;
     backlog_.Open(capacity, is_drained);
   }
@@ -38,11 +38,11 @@ class HostRing : public Ring {
     std::unique_lock lock(mutex_);
     if (!every_) return false;
     const size_t count = IsDue(call) && (!call.enabled || *call.enabled) ? call.tensors.size() : 0;
-    const Limits limits = limits_;
+    const Target target = target_;
     lock.unlock();
 
     const std::unique_ptr<int64_t[]> records(new int64_t[(count + 1) * kRecordWidth]);
-    if (count) cpu::Scan(call.tensors, limits, records.get(), executor.pool);
+    if (count) cpu::Scan(call.tensors, target, records.get(), executor.pool);
     if (count && call.peaks) WritePeaks(call.tensors, records.get(), call.peaks);
     for (size_t i = 0; call.padding && i < count; ++i) {
       for (int field : {kSize, kZeros}) records[i * kRecordWidth + field] -= call.padding[i];
@@ -98,7 +98,7 @@ class HostRing : public Ring {
   }
 
   std::mutex mutex_;
-  Limits limits_ = {};
+  Target target_ = {};
   int64_t every_ = 0;
   std::map<int, int64_t> steps_;
   Backlog backlog_;

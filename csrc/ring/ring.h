@@ -46,7 +46,7 @@ class Ring {
   // Only one step in `every` is scanned. If the ring `is_drained`, a thread takes its rows as they
   // come, and none is lost: a step that is far ahead waits for that thread (ring/backlog.h).
   // Otherwise a reader that is `capacity` rows behind loses the oldest, and is told so.
-  virtual void Open(const Limits& limits, int64_t every, int64_t capacity, bool is_drained) = 0;
+  virtual void Open(const Target& target, int64_t every, int64_t capacity, bool is_drained) = 0;
   // Loads and allocates on this CUDA device, now and at each Open, what the first call would have.
   // Within a step that could deadlock against NCCL. A failure becomes a complaint.
   virtual void Start(int /*ordinal*/) {}

@@ -10,6 +10,7 @@ constexpr int kMaxVarintBytes = 10;
 constexpr int kDroppedSquaresBits = 32;  // the rest keep a norm to six digits
 constexpr uint64_t kMostSquares = INT64_MAX >> kDroppedSquaresBits;  // any with no sign
 constexpr int64_t kMostValues = int64_t{1} << 48;  // so that sums of counts do not overflow
+constexpr int kHasError = 256;                     // added to the first bin
 
 char* PutVarint(char* out, uint64_t value) {
   for (; value >= 0x80; value >>= 7) *out++ = static_cast<char>(value | 0x80);
@@ -32,14 +33,15 @@ void Pack(int64_t position_delta, const int64_t* record, std::string& segment) {
 
   char bytes[(kRecordWidth + 2) * kMaxVarintBytes];
   char* out = PutVarint(bytes, position_delta);
-  out = PutVarint(out, first);
+  const bool has_error = first < end && record[kErrorSquares];
+  out = PutVarint(out, first + has_error * kHasError);
   out = PutVarint(out, end - first);
   for (int bin = first; bin < end; ++bin) out = PutVarint(out, record[bin]);
   for (int field = kZeros; field < kMinKey; ++field) out = PutVarint(out, record[field]);
   if (first < end) {
     out = PutVarint(out, MinKey(record[kMinKey]));  // its own inverse
     out = PutVarint(out, record[kMaxKey]);
-    for (int field = kSquares; field < kRecordWidth; ++field) {
+    for (int field = kSquares; field < kErrorSquares + has_error; ++field) {
       const uint64_t half = uint64_t{1} << (kDroppedSquaresBits - 1);
       out = PutVarint(out, std::min((record[field] + half) >> kDroppedSquaresBits, kMostSquares));
     }
@@ -85,7 +87,9 @@ class VarintReader {
 
 PROBE_INLINE void ReadRecord(VarintReader& reader, const SegmentBounds& bounds, int64_t position,
                              Columns& columns) {
-  const int64_t first = reader.Next(0, kBins), bins = reader.Next(0, kBins - first);
+  const int64_t head = reader.Next(0, kBins + (bounds.version >= 3) * kHasError);
+  const int64_t has_error = head / kHasError, first = head % kHasError;
+  const int64_t bins = reader.Next(has_error, kBins - first);
   int64_t record[kRecordWidth], size = 0;
   for (int64_t bin = 0; bin < bins; ++bin) size += record[bin] = reader.Next(0, kMostValues);
   int64_t unclassified = size;
@@ -103,7 +107,7 @@ PROBE_INLINE void ReadRecord(VarintReader& reader, const SegmentBounds& bounds, 
     const int64_t smallest = reader.Next(1, bounds.infinity - 1);
     record[kMinKey] = MinKey(smallest);
     record[kMaxKey] = reader.Next(smallest, bounds.infinity - 1);
-    for (int field = kSquares; bounds.version >= 2 && field < kRecordWidth; ++field) {
+    for (int field = kSquares; bounds.version >= 2 && field < kErrorSquares + has_error; ++field) {
       record[field] = reader.Next(0, kMostSquares) << kDroppedSquaresBits;
     }
   }

@@ -31,6 +31,11 @@ inline DType DTypeOf(const tf::Tensor& tensor) {
   }
 }
 
+inline Input InputOf(const tf::Tensor& tensor) {
+  const uint32_t row = tensor.dims() ? RowOf(tensor.dim_size(tensor.dims() - 1)) : 0;
+  return {tensor.data(), tensor.NumElements(), DTypeOf(tensor), row};
+}
+
 inline ring::Executor OnCpu(tf::OpKernelContext* context) {
   const auto* workers = context->device()->tensorflow_cpu_worker_threads();
   const auto schedule = [workers](std::function<void()> task) {

@@ -41,7 +41,7 @@ std::vector<Input> Operands(tf::OpKernelContext* context) {
   for (int i = 0; i < context->num_inputs(); ++i) {
     const tf::Tensor& tensor = context->input(i);
     if (tensor.dtype() == tf::DT_RESOURCE) continue;
-    operands.push_back({tensor.data(), tensor.NumElements(), DTypeOf(tensor)});
+    operands.push_back(InputOf(tensor));
   }
   return operands;
 }

@@ -45,7 +45,7 @@ class StateOp : public tf::OpKernel {
       if (!tf::LookupResource(context, handle, &variable).ok()) continue;
       const tf::tf_shared_lock lock(*variable->mu());
       const tf::Tensor& value = held.emplace_back(*variable->tensor());
-      if (value.IsInitialized()) inputs[i] = {value.data(), value.NumElements(), DTypeOf(value)};
+      if (value.IsInitialized()) inputs[i] = InputOf(value);
     }
     return inputs;
   }

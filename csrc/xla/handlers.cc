@@ -47,8 +47,9 @@ ffi::Error ReadOperands(const ffi::RemainingArgs& arguments, std::vector<Input>&
       return ffi::Error::InvalidArgument("probe: operand " + std::to_string(i) +
                                          " is not float16, bfloat16, float32 or float64");
     }
-    operands.push_back(
-        {buffer->untyped_data(), static_cast<int64_t>(buffer->element_count()), *dtype});
+    const auto axes = buffer->dimensions();
+    operands.push_back({buffer->untyped_data(), static_cast<int64_t>(buffer->element_count()),
+                        *dtype, axes.size() ? RowOf(axes.back()) : 0});
   }
   return ffi::Error::Success();
 }

@@ -39,7 +39,7 @@ def coverage(run: RunData) -> str:
     checked, missed = ([part for part in parts if parts[part] == was] for was in (True, False))
     span = int(run.steps[-1] - run.steps[0]) + 1 if len(run.steps) else 0
     steps = f"{len(run.steps):,} of " * (len(run.steps) < span) + counted(span, "step")
-    said = f"Checked over {steps}, for {run.target}: {', '.join(checked) or 'nothing'}."
+    said = f"Checked over {steps}, for {run.target_title}: {', '.join(checked) or 'nothing'}."
     return said + f" Not recorded: {', '.join(missed)}." * bool(missed)
 
 

@@ -7,6 +7,7 @@ from probe._analysis.completeness import coverage, shortcomings
 from probe._analysis.first_cause import first_cause, is_trial, with_trial
 from probe._analysis.reading import tracks
 from probe._analysis.rules.growth import growth
+from probe._analysis.rules.narrow_formats import float8_clipping, keep_wider
 from probe._analysis.rules.non_finite import non_finite
 from probe._analysis.rules.optimizer import optimizer, rewrites_the_weights
 from probe._analysis.rules.skips import skips
@@ -20,7 +21,7 @@ from probe._findings.finding import Finding, Findings
 from probe._findings.merging import merge
 from probe._storage.run_data import RunData
 
-_RULES = (non_finite, skips, growth, uneven, small_gradients, missing_gradients)
+_RULES = (non_finite, skips, growth, uneven, small_gradients, missing_gradients, float8_clipping)
 
 
 def find(run: RunData, *, is_final: bool = True) -> Findings:
@@ -40,7 +41,7 @@ def conclude(survey: Survey, spectra: Spectra, advice: ScaleAdvice) -> Findings:
     found = problems(survey)
     if not found and (unsafe := unsafe_scale(survey, spectra, advice)):
         found = [unsafe]
-    return Findings(found, checked=coverage(survey.run))
+    return Findings([*found, *keep_wider(survey)], checked=coverage(survey.run))
 
 
 def problems(survey: Survey) -> list[Finding]:

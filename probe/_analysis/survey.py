@@ -13,6 +13,7 @@ from probe._analysis.leaps import Moments, find_leaps
 from probe._analysis.norms import GradientNorm
 from probe._analysis.pace import Paces
 from probe._analysis.reading import usable_scale
+from probe._analysis.rounding import Rounding
 from probe._analysis.thresholds import (
     LASTING_STEPS,
     NEARLY_ALWAYS,
@@ -87,6 +88,7 @@ class Survey:
         self.gradient_norm, self.paces = GradientNorm(run), Paces(self.sound)
         self.leaps = find_leaps(run, self.failure.telling + 1 if self.failure else None)
         self.moments = Moments(run, self.scale, self.sound, self.leaps)
+        self.rounding = Rounding(run, self.sound, self.scale)
         self.pools = {role: Pool(len(run.steps)) for role in _STARVED_QUANTA}
 
     @functools.cached_property
@@ -110,6 +112,7 @@ class Survey:
     def add(self, name: str, history: Track) -> None:
         self.gradient_norm.add(name, history)
         self.paces.add(name, history)
+        self.rounding.add(name, history)
         self.moments.add(name, history)
         present = history.present & (history.size > 0)
         is_zero = present & (history.zeros == history.size)
@@ -160,7 +163,7 @@ class Survey:
         pool.starved += judged & (history.max_abs < smallest * _STARVED_QUANTA[role_of(name)])
 
     def _below_normal(self, history: Track) -> np.ndarray:
-        if self.format.name == self.run.target:
+        if self.format.name == self.run.target and not self.run.scaled:
             return history.underflow + history.subnormal
         return history.count_below(self.format.min_exponent)
 

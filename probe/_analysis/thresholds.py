@@ -107,6 +107,17 @@ MASK_SIZE, MASK_GAP_BITS = 1e4, 7
 LARGEST_READING = 5e7
 """A round number under this may be a price, or the code for a missing value."""
 
+# Formats of 8 bits and fewer
+
+COARSE_ERROR = 0.05
+"""Of a tensor's norm. E4M3 leaves 2.7% on ordinary values, and E2M1 about 10%."""
+OUTSTANDING_ERROR = 1.5
+"""Times the median layer's. In distilgpt2 and NVFP4, no matrix or output is over 1.1 times it."""
+OUTSIZED_COST = 4
+"""Times what rounding the median layer does to the loss. It names a fifth of distilgpt2's."""
+CLIPPED_TIMES = 3
+"""A scale that lags clips a little at each new largest value: by up to 1.7 in four healthy fits."""
+
 # Comparing runs
 
 NORM_ERROR = 2e-4

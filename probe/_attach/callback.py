@@ -33,6 +33,7 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
         *,
         logdir: Folder | None = None,
         target: str | None = None,
+        scale: str | None = None,
         activations: Activations = False,
         every: int = 1,
         first_step: int | None = None,
@@ -50,6 +51,7 @@ class Callback(keras_parts.Keras2Callback, keras.callbacks.Callback):
         self._options = check_options(
             logdir=logdir,
             target=target,
+            scale=scale,
             activations=activations,
             every=every,
             first_step=first_step,

@@ -50,7 +50,9 @@ class Probe:
 
     logdir: where to keep the run, for `probe.load`.
     target: the format that overflow, underflow and subnormals are counted against. By default it
-        is the model's 16-bit format, or else float16.
+        is the model's 16-bit format, or else float16. With a block format, such as "nvfp4", each
+        tensor's rounding error is recorded too.
+    scale: "max" does the same for a format with one scale for each tensor, from its largest value.
     activations: True taps every layer; a glob or regular expression taps those it matches.
     weights: also record the weights, their updates and the optimizer's state, after each step.
     every: record one step in this many.
@@ -66,6 +68,7 @@ class Probe:
         *,
         logdir: Folder | None = None,
         target: str | None = None,
+        scale: str | None = None,
         activations: Activations = False,
         every: int = 1,
         first_step: int | None = None,
@@ -76,6 +79,7 @@ class Probe:
         options = check_options(
             logdir=logdir,
             target=target,
+            scale=scale,
             activations=activations,
             every=every,
             first_step=first_step,

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from probe._core.formats import TARGETS
+from probe._core.formats import MAX, TARGET_NAMES
 from probe._recording.jobs import JOB_VARIABLE, new_name
 from probe._recording.options import check_options
 from probe._storage.folder import next_run_number
@@ -24,6 +24,7 @@ _STARTUP = Path(__file__).absolute().with_name("startup")
 _FLAGS_WITH_A_VALUE = (
     "--logdir",
     "--target",
+    "--scale",
     "--layers",
     "--every",
     "--first-step",
@@ -35,7 +36,8 @@ _FLAGS_THAT_HIDE_STARTUP = {"-E", "-I", "-S"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--logdir", help="where to keep the runs; without it, only the summary is printed")
-    add("--target", choices=TARGETS, help="the format to count against (default: the model's)")
+    add("--target", choices=TARGET_NAMES, help="the format to count against (default: the model's)")
+    add("--scale", choices=[MAX], help="take each tensor's largest value to the target's")
     add("--activations", action="store_true", help="tap every layer")
     add("--layers", metavar="PATTERN", help="tap the layers whose names match")
     add("--weights", action="store_true", help="record weights, updates and optimizer state too")
@@ -67,6 +69,7 @@ def main(args: argparse.Namespace) -> NoReturn:
     options = check_options(
         logdir=args.logdir,
         target=args.target,
+        scale=args.scale,
         activations=args.layers or args.activations,
         every=args.every,
         first_step=args.first_step,

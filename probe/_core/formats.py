@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import numbers
@@ -45,7 +46,45 @@ DTYPES: tuple[np.dtype, ...] = tuple(map(np.dtype, _SOURCES))
 """What can be scanned. A dtype's code is its index here, as in csrc/core/record.h."""
 SOURCES = tuple(map(_format, _SOURCES))
 TARGETS = {target.name: target for target in map(_format, _TARGETS)}
+LIMIT_WORDS = 3 * len(SOURCES)
 _CODES = {source.name: code for code, source in enumerate(SOURCES)}
+
+
+class Rule(enum.IntEnum):
+    """How a scale is chosen, as `ScaleRule` in csrc/core/scaled.h says."""
+
+    TENSOR_LARGEST, POWER_ABOVE, POWER_BELOW, TWO_LEVELS = range(1, 5)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A format that takes its scale from the values: for each `block` of them, or the tensor."""
+
+    name: str
+    element: Format
+    rule: Rule
+    block: int | None = None
+    block_scale: Format | None = None
+    """What holds a block's scale, if that is not a power of two."""
+
+    @property
+    def title(self) -> str:
+        return self.name if self.block else f"{self.name} with scale={MAX}"
+
+
+MAX = "max"
+_E2M1, _E4M3 = Format("float4_e2m1fn", 1, 0, 6.0), TARGETS["float8_e4m3fn"]
+BLOCK_FORMATS = {
+    each.name: each
+    for each in (
+        Scaled("mxfp8_e4m3", _E4M3, Rule.POWER_ABOVE, 32),
+        Scaled("mxfp8_e5m2", TARGETS["float8_e5m2"], Rule.POWER_ABOVE, 32),
+        Scaled("mxfp4", _E2M1, Rule.POWER_BELOW, 32),
+        Scaled("nvfp4", _E2M1, Rule.TWO_LEVELS, 16, _E4M3),
+    )
+}
+TARGET_NAMES = (*TARGETS, *BLOCK_FORMATS)
+_WORK_BLOCK = 32  # where the tensor has one scale
 
 
 def dtype_code(name: str, label: str) -> int:
@@ -56,9 +95,30 @@ def dtype_code(name: str, label: str) -> int:
 
 
 def target_format(target: str) -> Format:
-    if not isinstance(target, str) or target not in TARGETS:
-        raise ValueError(f"unknown target {target!r}; choose from {', '.join(map(repr, TARGETS))}")
+    if checked_target(target) in BLOCK_FORMATS:
+        raise ValueError(
+            f"{target} scales each block by its own values, so it needs no other scale"
+        )
     return TARGETS[target]
+
+
+def checked_target(target: object) -> str:
+    if not isinstance(target, str) or target not in TARGET_NAMES:
+        choices = ", ".join(map(repr, TARGET_NAMES))
+        raise ValueError(f"unknown target {target!r}; choose from {choices}")
+    return target
+
+
+def scaled_format(target: str, scale: object = None) -> Scaled | None:
+    """None for a plain cast, whose `scale` is a number or absent."""
+    checked_target(target)
+    if isinstance(scale, str):
+        if scale != MAX:
+            raise TypeError(f"scale must be a number or {MAX!r}, not {scale!r}")
+        return Scaled(target, target_format(target), Rule.TENSOR_LARGEST)
+    if scale is not None and checked_scale(scale) != 1:
+        target_format(target)  # which refuses a block format
+    return BLOCK_FORMATS.get(target)
 
 
 def checked_scale(scale: object, label: str = "scale") -> float:
@@ -70,13 +130,30 @@ def checked_scale(scale: object, label: str = "scale") -> float:
     return float(value)
 
 
-def limits(target: str, scale: float = 1.0) -> tuple[int, ...]:
+def limits(target: str, scale: float | str | None = None) -> tuple[int, ...]:
     """For each of DTYPES, the first magnitudes that stay non-zero, stay normal, and overflow.
 
     A magnitude is a value's bits without the sign. With these, the kernels predict the rounding of
-    `x * scale` to `target` by comparing integers.
+    `x * scale` to `target` by comparing integers. A scaled format has no such limits, and its
+    description follows them, as `TargetOf` in csrc/python/operands.h reads it.
     """
-    return _limits(target_format(target), checked_scale(scale))
+    if scaled := scaled_format(target, scale):
+        return _description(scaled)
+    return _limits(target_format(target), checked_scale(1 if scale is None else scale))
+
+
+def has_blocks(limits: tuple[int, ...]) -> bool:
+    """Then the order of the values matters."""
+    return limits[LIMIT_WORDS : LIMIT_WORDS + 1] not in ((), (Rule.TENSOR_LARGEST,))
+
+
+@functools.cache
+def _description(scaled: Scaled) -> tuple[int, ...]:
+    words = [word for source in SOURCES for word in (1, 1, infinity_magnitude(source))]
+    words += [int(scaled.rule), scaled.block or _WORK_BLOCK]
+    for each in (scaled.element, scaled.block_scale or scaled.element):
+        words += [each.mantissa_bits, each.min_exponent, int(np.float64(each.max).view(np.int64))]
+    return tuple(words)
 
 
 @functools.lru_cache(maxsize=256)

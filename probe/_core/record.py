@@ -14,17 +14,36 @@ COUNTS = ("size", "zeros", "nans", "infs", "overflow", "underflow", "subnormal")
 SIZE, ZEROS, NANS, INFS, OVERFLOW, UNDERFLOW, SUBNORMAL, MIN_KEY, MAX_KEY, SQUARES = range(
     BINS, BINS + 10
 )
-WIDTH = SQUARES + 3
+ERROR_SQUARES = SQUARES + 3
+WIDTH = ERROR_SQUARES + 1
 MIN_KEY_BASE = 2**63 - 1
 _DOUBLE = SOURCES[-1]
 SQUARES_SHIFT = 600
-"""The last three fields sum squares, as float64: of ordinary values, of tiny ones scaled up by this
-many bits, and of huge ones scaled down."""
+"""Three fields sum squares, as float64: of ordinary values, of tiny ones scaled up by this many
+bits, and of huge ones scaled down."""
+_SQUARABLE = 2.0**-480, 2.0**480
 
 
 def norms(records: np.ndarray) -> np.ndarray:
     """Like `extremes`, it reads only the end of each record, so the histogram may be left off."""
-    return norms_of(records[..., SQUARES - WIDTH :].view(np.float64))
+    return norms_of(squares_in(records))
+
+
+def squares_in(records: np.ndarray) -> np.ndarray:
+    return records[..., SQUARES - WIDTH : ERROR_SQUARES - WIDTH].view(np.float64)
+
+
+def errors(records: np.ndarray) -> np.ndarray:
+    """What rounding to a scaled format changed, as a share of the norm."""
+    squares = records[..., ERROR_SQUARES - WIDTH].view(np.float64)
+    return shares(np.sqrt(squares), norms(records))
+
+
+def shares(parts: np.ndarray, norms: np.ndarray) -> np.ndarray:
+    """0 for no values, and NaN for those float64 tensors whose errors cannot be squared."""
+    with np.errstate(all="ignore"):
+        known = np.where((_SQUARABLE[0] < norms) & (norms < _SQUARABLE[1]), parts / norms, np.nan)
+    return np.where(norms == 0, 0.0, known)
 
 
 def norms_of(squares: np.ndarray) -> np.ndarray:
@@ -51,7 +70,7 @@ def merge(records: np.ndarray, starts: np.ndarray) -> np.ndarray:
 def agree(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether they are the same records, but for the rounding of their norms."""
     is_exact = np.array_equal(a[..., :SQUARES], b[..., :SQUARES])
-    return is_exact and norms_agree(norms(a), norms(b))
+    return is_exact and norms_agree(norms(a), norms(b)) and norms_agree(errors(a), errors(b))
 
 
 def norms_agree(a: np.ndarray | float, b: np.ndarray | float) -> bool:

@@ -17,6 +17,7 @@ class Role(enum.Enum):
     UPDATE = "update", False, False, "the update of"
     OPTIMIZER = "optimizer", False, False, "optimizer state"
     SUM = "sum", False, False, "tensor"  # not among a run's names
+    FULLNESS = "fullness", False, False, "tensor"  # nor is this: see _recording/float8.py
     UNKNOWN = "", False, False, "tensor"  # written by a later version
 
     def __init__(self, prefix: str, is_scaled: bool, is_tapped: bool, noun: str) -> None:

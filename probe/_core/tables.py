@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probe._core.formats import TARGETS, Format
+from probe._core.formats import BLOCK_FORMATS, TARGETS, Format
 from probe._core.record import EXPONENTS
 from probe._core.text import table
 from probe._core.zones import ZONE_NAMES, Zones
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 PREDICTION_NOTE = (
     "overflow and underflow predict a cast to {target}. In values that have already been through\n"
     'it, the damage shows as infs, zeros and subnormals: "underflow 0" does not mean nothing lost.'
+)
+ROUNDING_NOTE = (
+    "error is |x - rounded x| / |x| in {target}. overflow counts the values that it clips, and\n"
+    "underflow those that it rounds to zero."
 )
 _LEVELS = " .:-=+*#"
 _BAR_WIDTH = 40
@@ -51,17 +55,19 @@ def describe_stats(stats: Stats) -> str:
         [name, f"{getattr(stats, name):,}", share(getattr(stats, name), stats.size)]
         for name in ("zeros", "nans", "infs", "overflow", "underflow", "subnormal")
     ]
+    is_rounded = stats.target in BLOCK_FORMATS or not np.isnan(stats.error)
+    rows += [["error", "", f"{stats.error:.2%}"]] * is_rounded
     parts = [
         f"{stats.size:,} {stats.dtype} values{scaled}, target {stats.target}; "
         f"non-zero |x| from {stats.min_abs:.3g} to {stats.max_abs:.3g}, norm {stats.norm:.3g}",
         table(rows, "<>>"),
-        _bars(stats.histogram, TARGETS[stats.target], stats.scale),
-        PREDICTION_NOTE.format(target=stats.target),
+        _bars(stats.histogram, TARGETS.get(stats.target), stats.scale),
+        (ROUNDING_NOTE if is_rounded else PREDICTION_NOTE).format(target=stats.target),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def _bars(histogram: np.ndarray, target: Format, scale: float) -> str:
+def _bars(histogram: np.ndarray, target: Format | None, scale: float) -> str:
     used = np.flatnonzero(histogram)
     if not len(used):
         return ""
@@ -72,7 +78,7 @@ def _bars(histogram: np.ndarray, target: Format, scale: float) -> str:
     for start, count in zip(starts, counts, strict=True):
         low = EXPONENTS[start] + np.log2(scale)
         ends = np.array([np.floor(low), np.ceil(low + stride) - 1])
-        zones = [ZONE_NAMES[index] for index in Zones.of(target).index(ends)]
+        zones = [ZONE_NAMES[index] for index in Zones.of(target).index(ends)] if target else []
         bar = "#" * int(np.ceil(_BAR_WIDTH * count / counts.max()))
         label = f"2^{EXPONENTS[start]}" if start else "0"
         rows.append([label, f"{count:,}", "/".join(dict.fromkeys(zones)), bar])

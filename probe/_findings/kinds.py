@@ -322,6 +322,18 @@ GROUPS = {
             "probe itself failed while it replayed the step. The traceback is logged",
         ),
     ),
+    "Formats of 8 bits and fewer": (
+        Kind(
+            "keep-wider",
+            _NOTE,
+            "These layers lose most in the run's block format, or cost the loss most",
+        ),
+        Kind(
+            "float8-clipping",
+            _WARNING,
+            "A layer of Keras's float8 clipped values far past what its lagging scale held",
+        ),
+    ),
     "Speed": (
         Kind("faster", _NOTE, "The step's time against float32's"),
         Kind("slower", _WARNING, "The same, with a speed-up of less than 1.1"),

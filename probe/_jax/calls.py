@@ -37,7 +37,12 @@ def _register(platform: str) -> None:
 
 
 def call(
-    module: Any, site: int, operands: Sequence[Any], varying: Sequence[Any], result: Any
+    module: Any,
+    site: int,
+    operands: Sequence[Any],
+    varying: Sequence[Any],
+    result: Any,
+    keeps_order: bool = False,
 ) -> Any:
     """`operands` begin with a turn, and `result` is the type of the next one. `varying` is as a
     `Survey` has it, for each tensor."""
@@ -56,8 +61,8 @@ def call(
         else:
             places = places * sizes[axis] + at
     if not np.any(places):
-        return _local_call(site, operands, counted, result)
-    config = json.dumps([site, counted.tolist(), np.asarray(places).tolist()])
+        return _local_call(site, operands, counted, result, keeps_order)
+    config = json.dumps([site, counted.tolist(), np.asarray(places).tolist(), keeps_order])
     return _custom_call(_TO_PARTITION, operands, config, result)
 
 
@@ -67,18 +72,30 @@ def pass_turn(module: Any, turn: Any) -> Any:
     return call(module, 0, [turn], [], ir.Type.parse(other))
 
 
-def _local_call(site: int, operands: Sequence[Any], counted: np.ndarray, result: Any) -> Any:
+def _local_call(
+    site: int, operands: Sequence[Any], counted: np.ndarray, result: Any, keeps_order: bool
+) -> Any:
     flags = np.ones((len(counted), len(operands) - 1), int)  # every part takes the loss
     flags[:, : counted.shape[1]] = counted
     attributes = {
         "site": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), site),
         "counted": ir.StringAttr.get("" if flags.all() else "".join(map(str, flags.flat))),
     }
-    return _custom_call(_TARGET, operands, attributes, result)
+    if not keeps_order:  # XLA may then lay the values out as suits it
+        return _custom_call(_TARGET, operands, attributes, result)
+    rows = [_row_major(operand.type) for operand in operands]
+    layouts = {"operand_layouts": rows, "result_layouts": [_row_major(result)]}
+    return _custom_call(_TARGET, operands, attributes, result, **layouts)
 
 
-def _custom_call(target: str, operands: Sequence[Any], config: Any, result: Any) -> Any:
-    options = {"backend_config": config, "has_side_effect": True}
+def _row_major(kind: Any) -> list[int]:
+    return list(range(getattr(kind, "rank", 0)))[::-1]  # a token has no rank
+
+
+def _custom_call(
+    target: str, operands: Sequence[Any], config: Any, result: Any, **options: Any
+) -> Any:
+    options |= {"backend_config": config, "has_side_effect": True}
     return private.mlir.custom_call(
         target, result_types=[result], operands=operands, **options
     ).result
@@ -88,7 +105,7 @@ def _partition(
     shapes: Sequence[Any], shardings: Sequence[Any], shape: Any, sharding: Any, config: bytes
 ) -> tuple[bytes, list[Any], Any]:
     """XLA has chosen the operands' shardings, and asks for the call that each device makes."""
-    site, counted, places = json.loads(config)
+    site, counted, places, keeps_order = json.loads(config)
     counted, shardings = np.array(counted, bool), list(map(_even, shardings, shapes))
     for index in range(counted.shape[1]):
         counted[:, index] &= np.isin(places, _first_holders(shardings[index + 1]))
@@ -98,7 +115,7 @@ def _partition(
         with ir.InsertionPoint(module.body):
             body = func.FuncOp("main", (types, [result])).add_entry_block()
         with ir.InsertionPoint(body):
-            func.ReturnOp([_local_call(site, list(body.arguments), counted, result)])
+            func.ReturnOp([_local_call(site, list(body.arguments), counted, result, keeps_order)])
         return mlir.module_to_bytecode(module), shardings, sharding
 
 

@@ -16,6 +16,7 @@ from probe._core.roles import Role
 from probe._findings.errors import NumericsError
 from probe._jax import private, trees
 from probe._keras import keras_parts
+from probe._recording.float8 import fullness
 from probe._recording.instrument import Interception, Method
 from probe._recording.names import VariableNames, is_state, name_gradients
 
@@ -186,6 +187,8 @@ class KerasSteps:
             if follows:
                 loss = next((x for x in losses if x is not None and private.is_in_reach(x)), None)
                 named = self.gradients(run, gradients, variables, "the optimizer's list")
+                if full := fullness(instrument.names[run], variables, gradients, before):
+                    instrument.write(run, tuple(full), [*full.values()])
                 self._end_step(run, optimizer, named, state, loss, scale)
             elif state:
                 follows_end = seen.is_recorded

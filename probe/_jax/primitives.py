@@ -58,11 +58,15 @@ def _write_primals(primals: Sequence[Any], tangents: Any, *, write: Write) -> tu
     return write_p.bind(*primals, write=dataclasses.replace(write, is_training=True)), []
 
 
+def _write_batch(axis: Any, tensors: Any, dims: Any, *, write: Write) -> tuple[Any, Any]:
+    if write.recorder.keeps_order:  # the last axis stays the one that the function sees
+        pairs = zip(tensors, dims, strict=True)
+        tensors = [jax.numpy.moveaxis(x, dim, 0) if dim else x for x, dim in pairs]
+    return write_p.bind(*tensors, write=write), []
+
+
 ad.primitive_jvps[write_p] = _write_primals
-batching.fancy_primitive_batchers[write_p] = lambda axis, tensors, dims, write: (
-    write_p.bind(*tensors, write=write),
-    [],
-)
+batching.fancy_primitive_batchers[write_p] = _write_batch
 
 # It gives its operand, and its transpose writes. A custom_vjp would forbid forward derivatives.
 catch_gradient_p = Primitive("probe_catch_gradient")

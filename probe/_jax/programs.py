@@ -111,7 +111,12 @@ def _lower_write(ctx: Any, *operands: Any, write: Write) -> list[Any]:
             call = rings.new_call(write, [aval.dtype.name for aval in ctx.avals_in[:count]])
             varying = program.survey.varying[write][:count]
             token = calls.call(
-                ctx.module_context, call.number, [token, *operands], varying, token.type
+                ctx.module_context,
+                call.number,
+                [token, *operands],
+                varying,
+                token.type,
+                write.recorder.keeps_order,
             )
             program.calls.setdefault(write.recorder, []).append(call)
     ctx.tokens_out = _with(ctx.tokens_in, token)

@@ -158,10 +158,10 @@ class Assembler:
         )
         table["flags"] = meanings["flags"][ends] | is_spoilt * chunks.NONFINITE_GRADIENT
         norms = np.zeros((len(ends), 3))
-        squares = tails[:, record.SQUARES - record.WIDTH :].view(np.float64)
+        squares = record.squares_in(tails)
         norms[:, 0] = record.norms_of(np.add.reduceat(squares, begins))
         if meanings["is_total"].any():
-            squares = rows[:, record.SQUARES :].view(np.float64)
+            squares = record.squares_in(rows)
             for column, kind in enumerate(("is_part", "is_total"), 1):
                 wanted = np.where(meanings[kind][:, None], squares, 0)
                 norms[:, column] = record.norms_of(np.add.reduceat(wanted, begins))

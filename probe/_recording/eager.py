@@ -13,8 +13,8 @@ from probe._recording.native_ring import NativeRing
 from probe._recording.recorder import Recorder
 from probe._recording.ring import capacity_for
 
-Operand = tuple[int, int, int]
-"""A tensor's address, its size, and its dtype's code."""
+Operand = tuple[int, ...]
+"""A tensor's address, its size, its dtype's code, and perhaps the length of its last axis."""
 Device = Hashable
 
 _ROWS_IF_UNKNOWN = 1000  # in a step, where a tap comes before the step's end

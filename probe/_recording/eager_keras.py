@@ -11,6 +11,7 @@ from probe._core.roles import path_of
 from probe._findings.errors import NumericsError
 from probe._keras import keras_parts
 from probe._recording import description
+from probe._recording.float8 import fullness
 from probe._recording.instrument import Interception, Method
 from probe._recording.names import VariableNames, is_state, name_gradients
 
@@ -82,6 +83,8 @@ class KerasSteps:
             scale, loss, self._loss = self.take_scale(optimizer), self._loss, None
             loss = self._take_loss(None) if loss is None else loss
             paths = {path_of(name): gradient for name, gradient in named.items()}
+            if full := fullness(names, variables, gradients):
+                instrument.add_to_step(run, full)
             instrument.end_step(run, paths, loss, scale, hasattr(optimizer, "initial_scale"))
         if not instrument.options.weights:
             return None

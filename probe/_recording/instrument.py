@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any, ClassVar
 
+from probe._core.formats import BLOCK_FORMATS
 from probe._core.patching import Interceptor, Patches
 from probe._core.weak import WeakAttribute
 from probe._keras import keras_parts
@@ -49,6 +50,7 @@ class Instrument:
         self.model, self.options, self.optimizer = model, options, optimizer
         self.follows_optimizers = follows_optimizers
         self.recorder = recorder or Recorder()
+        self.recorder.keeps_order = options.target in BLOCK_FORMATS
         self.warn = self.recorder.warn
         self.runs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """Of the optimizers that it follows."""
@@ -117,8 +119,10 @@ class Instrument:
 
     def serves(self, options: Options) -> bool:
         """Whether it adds the ops that these options ask for, and no others."""
-        own = self.options
-        return (own.activations, own.weights) == (options.activations, options.weights)
+        own, asked = (
+            (each.activations, each.weights, each.scaled) for each in (self.options, options)
+        )
+        return own == asked
 
     def intercept(
         self,

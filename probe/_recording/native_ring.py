@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from probe._core import record
+from probe._core import formats, record
 from probe._core.native import load_module
 from probe._recording.ring import Rows
 from probe._recording.sites import Site
@@ -14,6 +14,8 @@ class NativeRing:
     """Each framework adds its way to `wait` for the device."""
 
     waits_by_thread = False
+    keeps_order = False
+    """As `Recorder` has it, once the ring has been opened."""
 
     def __init__(self, capacity: int, *, on_gpu: bool) -> None:
         self.capacity, self.is_on_gpu = capacity, on_gpu
@@ -21,6 +23,7 @@ class NativeRing:
 
     def open(self, limits: tuple[int, ...], every: int, *, is_drained: bool = True) -> None:
         """With no thread to drain it, no step waits, and it keeps only its latest rows."""
+        self.keeps_order = formats.has_blocks(limits)
         self._ring.open(limits, every, self.capacity, is_drained)
 
     def set_step(self, run: int, step: int) -> None:

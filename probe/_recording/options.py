@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probe._core import patterns
-from probe._core.formats import target_format
+from probe._core.formats import MAX, Scaled, checked_target, scaled_format
 from probe._core.paths import local_path
 
 Folder = str | os.PathLike[str]
@@ -27,6 +27,11 @@ class Options:
     stop_on_error: bool
     tensorboard: Path | None
     weights: bool
+    scale: str | None = None
+
+    @property
+    def scaled(self) -> Scaled | None:
+        return scaled_format(self.target, self.scale) if self.target else None
 
 
 def is_tapped(pattern: Activations, layer_name: str) -> bool:
@@ -39,6 +44,7 @@ def check_options(
     *,
     logdir: Folder | None = None,
     target: str | None = None,
+    scale: str | None = None,
     activations: Activations = False,
     every: int = 1,
     first_step: int | None = None,
@@ -53,14 +59,26 @@ def check_options(
         raise ImportError("the tensorboard option needs TensorBoard: pip install tensorboard")
     return Options(
         _folder(logdir, "logdir"),
-        None if target is None else target_format(target).name,
+        None if target is None else checked_target(target),
         activations,
         _whole_number(every, "every", 1),
         None if first_step is None else _whole_number(first_step, "first_step", 0),
         bool(stop_on_error),
         _folder(tensorboard, "tensorboard"),
         bool(weights),
+        _scale(scale, target),
     )
+
+
+def _scale(scale: object, target: str | None) -> str | None:
+    if scale is None:
+        return None
+    if not (isinstance(scale, str) and scale == MAX):
+        raise ValueError(f"scale can only be {MAX!r}, not {scale!r}; a loss scale is loss_scale")
+    if target is None:
+        raise ValueError(f"scale={MAX!r} needs a target, such as 'float8_e4m3fn'")
+    scaled_format(target, scale)  # which refuses a block format
+    return MAX
 
 
 def _folder(value: Folder | None, label: str) -> Path | None:

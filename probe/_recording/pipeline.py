@@ -124,7 +124,7 @@ class Pipeline:
             for number in range(len(self._sites.runs)):
                 run = self.runs.get(number)
                 ring.set_step(number, run.next_step(replica) if run else self._first_step)
-            ring.open(formats.limits(target), self.options.every)
+            ring.open(formats.limits(target, self.options.scale), self.options.every)
             self._rings = {**self._rings, replica: (ring, Assembler(self._sites))}
 
         self._call(add)
@@ -321,6 +321,7 @@ class Pipeline:
     def _run(self, number: int) -> LiveRun:
         if number not in self.runs:
             run = LiveRun(self.options, self._sites, number, self._warn)
+            run.about |= {"scale": self.options.scale} if self.options.scale else {}
             run.about |= {"target": self.target, "job": jobs.current(self.options.logdir)}
             self.runs = {**self.runs, number: run}
         return self.runs[number]

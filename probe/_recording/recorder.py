@@ -31,6 +31,8 @@ class Recorder:
         self.sites, self.warn = Sites(), WarnOnce()
         self.pipeline: Pipeline | None = None
         self.rings: dict[int, Any] = {}
+        self.keeps_order = False
+        """Whether tensors must be read row by row, as a block format needs."""
         self.tap_run = NO_RUN
         """The run that taps belong to, where that is known before their step ends."""
         self.steps_launched = collections.Counter[int]()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import pandas
 
 _OF_STEP = ("loss", "loss_scale", "applied")
-_OF_TENSOR = (*COUNTS, "min_abs", "max_abs", "norm")
+_OF_TENSOR = (*COUNTS, "min_abs", "max_abs", "norm", "error")
 
 
 def to_pandas(run: RunData, names: Iterable[str] | None) -> pandas.DataFrame:

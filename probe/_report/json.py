@@ -17,6 +17,7 @@ _TENSOR_FIELDS = (
     "values",
     "max_abs",
     "norm",
+    "error",
     "update_ratio",
     "nonfinite_steps",
     "first_nonfinite_step",
@@ -30,7 +31,7 @@ def report_fields(report: Report) -> dict[str, Any]:
         "findings": [{key: getattr(f, key) for key in _FINDING_FIELDS} for f in report.findings],
         "checked": report.findings.checked,
         "label": run.label,
-        "target": run.target,
+        "target": run.scaled.name if run.scaled else run.target,
         "steps": len(run.steps),
         "step_range": run.steps[ends].tolist(),
         "loss": run.loss[ends].tolist(),
@@ -42,6 +43,10 @@ def report_fields(report: Report) -> dict[str, Any]:
         "finished": not run.is_unfinished,
         "damage": run.damage,
         "advice": {**advice, "scales": list(advice["scales"].values())},
+        "layers": [
+            {"name": row.layer, **row.errors, "cost": row.cost, "keep_wider": row.keep_wider}
+            for row in report.layer_errors
+        ],
         "tensors": [tensor_fields(row) for row in report.tensors],
     }
 

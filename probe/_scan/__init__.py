@@ -16,11 +16,14 @@ from probe._scan.host import scan_on_host, stored_values
 from probe._scan.shards import pieces_of
 
 
-def scan(x: Any, *, target: str = "float16", scale: float = 1.0) -> Any:
+def scan(x: Any, *, target: str = "float16", scale: float | str = 1.0) -> Any:
     """Count what a cast of `x * scale` to `target` would lose, and bin the exponents of `x`.
 
     `x` is a NumPy, JAX or CuPy array, a PyTorch or eager TensorFlow tensor, or a DLPack exporter.
     It gives a `Stats`. A list, dict or JAX tree gives one of the same shape; None stays None.
+
+    `scale="max"` takes each array's largest value to the target's. A block format, such as
+    "nvfp4", scales each block along the last axis. With either, `Stats.error` says what is lost.
     """
     if _is_jax_tree(x):
         trees = sys.modules[JAX].tree_util
@@ -67,11 +70,16 @@ def _refuse_integers(items: Any) -> None:
             )
 
 
-def _scan_all(items: list[Any], labels: list[str], target: str, scale: float) -> list[Stats | None]:
+def _scan_all(
+    items: list[Any], labels: list[str], target: str, scale: float | str
+) -> list[Stats | None]:
     limits = formats.limits(target, scale)
+    is_whole = formats.scaled_format(target, scale) is not None
     owners, arrays = [], []
     for i, x in enumerate(items):
-        for piece in [] if x is None else pieces_of(stored_values(x, labels[i]), labels[i]):
+        for piece in (
+            [] if x is None else pieces_of(stored_values(x, labels[i]), labels[i], is_whole)
+        ):
             owners.append(i)
             arrays.append(piece)
     on_device = np.array([is_on_device(array) for array in arrays], bool)
@@ -83,6 +91,6 @@ def _scan_all(items: list[Any], labels: list[str], target: str, scale: float) ->
     present, starts = np.unique(np.array(owners, int), return_index=True)
     if len(present) < len(owners):
         records = record.merge(records, starts)
-    stats = stats_from_records(records, dtypes[starts].tolist(), target, float(scale))
+    stats = stats_from_records(records, dtypes[starts].tolist(), target, scale)
     found = dict(zip(present.tolist(), stats, strict=True))
     return [found.get(i) for i in range(len(items))]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probe._core.formats import DTYPES, dtype_code
+from probe._core.formats import DTYPES, dtype_code, has_blocks
 from probe._core.native import load_module
 from probe._scan.host_dlpack import from_dlpack
 from probe._scan.tensors import dense_values, is_tensorflow_value
@@ -44,7 +44,11 @@ def scan_on_host(
 ) -> tuple[np.ndarray, list[int]]:
     """The arrays' records and dtype codes."""
     core = load_module("_core")
-    flat = [_contiguous(_as_numpy(x, label)) for x, label in zip(arrays, labels, strict=True)]
+    keeps_order = has_blocks(limits)
+    flat = [
+        _contiguous(_as_numpy(x, label, keeps_order), keeps_order)
+        for x, label in zip(arrays, labels, strict=True)
+    ]
     dtypes = [
         _CODES[x.dtype] if x.dtype in _CODES else dtype_code(x.dtype.name, label)
         for x, label in zip(flat, labels, strict=True)
@@ -59,8 +63,12 @@ def _cores() -> int:
     return os.cpu_count() or 1
 
 
-def _as_numpy(x: Any, label: str) -> np.ndarray:
+def _as_numpy(x: Any, label: str, keeps_order: bool = False) -> np.ndarray:
     if isinstance(x, np.ma.MaskedArray):
+        if keeps_order and np.ma.is_masked(x):
+            raise TypeError(f"{label} has a mask, which blocks cannot skip; scan its filled(0)")
+        if keeps_order:
+            return x.data
         return x.compressed()
     if isinstance(x, np.ndarray | np.generic | float | int | complex):
         return np.asarray(x)
@@ -77,11 +85,13 @@ def _as_numpy(x: Any, label: str) -> np.ndarray:
     raise TypeError(f"{label} is a {type(x).__name__}; probe scans floating-point arrays")
 
 
-def _contiguous(x: np.ndarray) -> np.ndarray:
-    """The same values in any order, so that transposed and reversed arrays need no copy."""
+def _contiguous(x: np.ndarray, keeps_order: bool) -> np.ndarray:
+    """Unless it `keeps_order`, transposed and reversed arrays need no copy."""
     if not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder("="))
     if x.flags.c_contiguous:
         return x
+    if keeps_order:
+        return np.ascontiguousarray(x)
     forwards = x[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)]
     return np.ascontiguousarray(forwards.ravel(order="K"))

@@ -6,8 +6,11 @@ import sys
 from typing import Any
 
 
-def pieces_of(x: Any, label: str) -> list[Any]:
-    """Arrays on one device each, which together hold each of `x`'s values once."""
+def pieces_of(x: Any, label: str, is_whole: bool = False) -> list[Any]:
+    """Arrays on one device each, which together hold each of `x`'s values once.
+
+    There is only one if it `is_whole`, for a scale that depends on all the values.
+    """
     jax = sys.modules.get("jax")
     if jax is None:
         return [x]
@@ -23,4 +26,4 @@ def pieces_of(x: Any, label: str) -> list[Any]:
             f"other processes hold part of {label}; scan each of its addressable_shards, or use "
             "Probe.record"
         )
-    return pieces
+    return [jax.device_get(x)] if is_whole and len(pieces) > 1 else pieces

@@ -13,7 +13,7 @@ import numpy as np
 
 from probe._storage.sources import Read, Source
 
-VERSION = 2
+VERSION = 3
 SIGNATURE = struct.Struct("<8sI")
 MAGIC = b"PROBERUN"
 CHUNK_MARK = b"CHNK"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probe._core.formats import SOURCES, TARGETS
+from probe._core.formats import MAX, SOURCES, TARGET_NAMES
 from probe._findings.kinds import SEVERITIES
 from probe._storage.chunks import RESTATES
 
@@ -86,7 +86,8 @@ _NOTES: dict[str, Check] = {
     "end": _one_of(True, False),
 }
 _ABOUT: dict[str, Check] = {
-    "target": _one_of(*TARGETS),
+    "target": _one_of(*TARGET_NAMES),
+    "scale": _one_of(MAX),
     "label": _is_text,
     "job": _is_text,
     "first_step": _whole(_MOST),

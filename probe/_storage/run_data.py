@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from probe._core import record
-from probe._core.formats import dtype_code
+from probe._core.formats import BLOCK_FORMATS, Scaled, dtype_code, scaled_format
 from probe._core.roles import PARTS, TOTAL, Role, role_of
 from probe._core.stats import History
 from probe._findings.finding import Findings, from_fields
@@ -20,10 +20,17 @@ from probe._storage import chunks
 from probe._storage.stream import Stream
 from probe._storage.track import Track, merge_tracks, track_of
 
+_UNLISTED = (Role.SUM, Role.FULLNESS)
+
 
 class RunData:
     """What analysis and reports read. The fields that `Run` shares are described there."""
 
+    scaled: Scaled | None
+    """The format that the tensors' errors were measured in, if any."""
+    target: str
+    """The format whose range they are judged by. A scaled format has no range of its own, so it is
+    then the model's 16-bit format."""
     compute_dtype: str | None
     """The narrowest dtype that the model computes in, if that is known."""
     scale_is_measured: bool
@@ -49,6 +56,11 @@ class RunData:
         self.label = about.get("label", "")
         self.framework = about.get("framework", "tensorflow")
         self.compute_dtype = about.get("compute_dtype")
+        self.scaled = _scaled(self.streams[0].about)
+        if self.scaled:
+            recorded = {dtype for stream in self.streams for _, dtype in stream.series.values()}
+            is_float16 = "float16" in ({self.compute_dtype} if self.compute_dtype else recorded)
+            self.target = "float16" if is_float16 else "bfloat16"
         self.scale_is_measured = about.get("scale_is_measured", False)
         self.layer_paths = dict(about.get("layers", ()))
         self.clips_gradients = about.get("clips_gradients", False)
@@ -68,7 +80,8 @@ class RunData:
         for index, stream in enumerate(self.streams):
             for number, (name, dtype) in stream.series.items():
                 self._series.setdefault(name, []).append((index, number, dtype))
-        self.names = [name for name in self._series if role_of(name) is not Role.SUM]
+        self.names = [name for name in self._series if role_of(name) not in _UNLISTED]
+        self.fullness_names = [name for name in self._series if role_of(name) is Role.FULLNESS]
 
         tables = [stream.step_table() for stream in self.streams]
         self.steps = np.unique(np.concatenate([table["step"] for table in tables]))
@@ -103,6 +116,11 @@ class RunData:
         skipped[:-1] |= backed_off & self.nonfinite_gradient[:-1]
         self.applied = ~skipped
 
+    @property
+    def target_title(self) -> str:
+        """What the user asked to count against."""
+        return self.scaled.title if self.scaled else self.target
+
     def streams_of(self, replica: int) -> list[Stream]:
         return [stream for stream in self.streams if replica_of(stream) == replica]
 
@@ -117,6 +135,8 @@ class RunData:
         track = merge_tracks(list(self._parts(name)), len(self.steps))
         if not self.has_norms:
             track.norm[:] = np.nan
+        if not self.scaled:
+            track.error[:] = np.nan
         return track
 
     def summing_factor(self) -> np.ndarray:
@@ -140,7 +160,10 @@ class RunData:
         for index, number, dtype in series:
             if dtype is not None:
                 columns, code = self.streams[index].records(number), dtype_code(dtype, name)
-                yield track_of(len(self.steps), self._positions[index], columns, code)
+                track = track_of(len(self.steps), self._positions[index], columns, code)
+                if self.scaled and _scaled(self.streams[index].about) != self.scaled:
+                    track.error[track.present] = np.nan  # from before a job was resumed
+                yield track
 
     def part(self, wanted: np.ndarray) -> RunData:
         """The steps marked in `wanted`, and some near them, as a run that is quicker to read."""
@@ -169,6 +192,11 @@ class RunData:
     def damage(self) -> list[str]:
         """What was found torn or corrupt on disk."""
         return [damage for stream in self.streams for damage in stream.damage]
+
+
+def _scaled(about: dict[str, Any]) -> Scaled | None:
+    target = about.get("target", "float16")
+    return BLOCK_FORMATS.get(target) or scaled_format(target, about.get("scale"))
 
 
 def replica_of(stream: Stream) -> int:

@@ -14,7 +14,7 @@ Read = Callable[[int, int], bytes]
 """Takes an offset and a length; gives fewer bytes only at the end."""
 
 IDENTITY = slice(48, 64)
-"""The bytes that tell one log from another: in version 2, its random id."""
+"""The bytes that tell one log from another: from version 2 on, its random id."""
 _COPY_BYTES, _MEMORY_BYTES = 1 << 20, 4 << 20
 
 

@@ -83,6 +83,7 @@ def track_of(steps: int, positions: np.ndarray, columns: Columns, dtype: int) ->
         min_abs=smallest,
         max_abs=largest,
         norm=record.norms(fields.T),
+        error=record.errors(fields.T),
         present=present,
         _histograms=(_Histograms(positions, columns.first_bin, columns.bins, columns.counts),),
     )
@@ -93,7 +94,7 @@ def merge_tracks(tracks: Sequence[Track], steps: int) -> Track:
     if tracks:
         return functools.reduce(_merge, tracks)
     counts = {field: np.zeros(steps, np.int64) for field in record.COUNTS}
-    sizes = {field: np.zeros(steps) for field in ("min_abs", "max_abs", "norm")}
+    sizes = {field: np.zeros(steps) for field in ("min_abs", "max_abs", "norm", "error")}
     return Track(**counts, **sizes, present=np.zeros(steps, bool), _histograms=())
 
 
@@ -103,7 +104,8 @@ def _merge(a: Track, b: Track) -> Track:
         **{field: getattr(a, field) + getattr(b, field) for field in record.COUNTS},
         min_abs=np.where(both, np.minimum(a.min_abs, b.min_abs), a.min_abs + b.min_abs),
         max_abs=np.maximum(a.max_abs, b.max_abs),
-        norm=np.hypot(a.norm, b.norm),
+        norm=(norm := np.hypot(a.norm, b.norm)),
+        error=record.shares(np.hypot(a.error * a.norm, b.error * b.norm), norm),
         present=a.present | b.present,
         _histograms=a._histograms + b._histograms,
     )

@@ -16,8 +16,9 @@ from probe._core.patching import Patches, unconverted
 from probe._core.roles import PARTS, TOTAL
 from probe._keras import keras_parts
 from probe._recording import description
+from probe._recording.float8 import fullness
 from probe._recording.instrument import Instrument, Interception, Method
-from probe._recording.names import name_gradients
+from probe._recording.names import is_state, name_gradients
 from probe._recording.options import Options
 from probe._scan.tensors import dense_values
 from probe._tf import owners, routes
@@ -142,7 +143,17 @@ class TensorFlowInstrument(Instrument):
         loss_scale = None if loss_scale is None else check_loss_scale(loss_scale)
         if not self._has_seen_a_pass and not self.is_tracing():
             self._before_pass()
+        self.add_fullness(run, listed or (), gradients)
         return functools.partial(self.end_step, run, named, self.optimizer, loss, loss_scale)
+
+    def add_fullness(self, run: int, variables: Sequence[Any], gradients: Any) -> None:
+        """Before the end of the step."""
+        if not any(map(is_state, variables)) or self._target(ends_step=False) is not self:
+            return
+        self._writer.before_writing()
+        with self.warn.on_failure("record the float8 scales"), tf.name_scope(graphs.NAME_SCOPE):
+            named = fullness(self.names[run], variables, gradients)
+            self._writer.add(run, list(named.items()), follows_end=False, is_last=False)
 
     def _before_pass(self) -> None:
         """A checkpoint may be restored at any time until the first step."""

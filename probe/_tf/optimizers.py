@@ -33,6 +33,8 @@ class Runs(Protocol):
 
     def introduce(self, run: int, optimizer: Any, variables: Sequence[Any]) -> None: ...
 
+    def add_fullness(self, run: int, variables: Sequence[Any], gradients: Any) -> None: ...
+
     def end_step(
         self,
         run: int,
@@ -176,6 +178,7 @@ class OptimizerWatch:
             given = name_gradients(gradients, variables, owner.names[run], "the optimizer's list")
             named = dense_gradients(given)
         if named is not None:
+            owner.add_fullness(run, variables, gradients)
             owner.end_step(run, named, optimizer, loss, scale, are_totals)
 
 

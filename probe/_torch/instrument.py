@@ -166,6 +166,13 @@ class TorchInstrument(Instrument):
             self.steps.is_recorded = True
             pipeline.before_launch()  # of the next step, so that one which is stopped is whole
 
+    def add_to_step(self, run: int, named: Tensors) -> None:
+        """Before its end."""
+        if self.is_recording():
+            queue = self.taps_of(self.optimizer_of(run)).passes.queue
+            own = {name: self.writer.readable(x) for name, x in named.items()}
+            self.writer.write(run, queue, own, follows_end=False)
+
     def start(self, run: int, optimizer: Any, seen: Iterable[Any]) -> None:
         """Notes in the run what its first step shows, before the optimizer has changed anything."""
         if hasattr(self.model, "trainable_variables") or hasattr(optimizer, "scale_loss"):

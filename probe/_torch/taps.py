@@ -19,8 +19,7 @@ from probe._recording.options import is_tapped
 from probe._recording.passes import Label, Passes
 from probe._torch import ops, private
 from probe._torch.models import Models, parts_of
-from probe._torch.tensors import is_float, readable
-from probe._torch.writer import operand
+from probe._torch.tensors import is_float
 
 
 class Taps:
@@ -69,9 +68,8 @@ class Taps:
                 instrument.describe_dtype(runs[0], [x])
             whole = TapName(role, *self.labels.setdefault(name, (Label(name), "")))
             run = runs[0] if len(runs) == 1 else instrument.recorder.tap_run
-            instrument.writer.write_part(
-                run, queue, x.device, (whole,), [operand(x := readable(x))]
-            )
+            x = (writer := instrument.writer).readable(x)
+            writer.write_part(run, queue, x.device, (whole,), [writer.operand(x)])
 
 
 class ModuleTaps:

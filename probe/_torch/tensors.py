@@ -59,8 +59,8 @@ def is_dense(tensor: Any) -> bool:
     return tensor is None or not (is_sharded(tensor) or tensor.is_sparse)
 
 
-def readable(tensor: torch.Tensor) -> torch.Tensor:
-    """Its stored values in any order, with no gaps. Transposed ones need no copy."""
+def readable(tensor: torch.Tensor, keeps_order: bool = False) -> torch.Tensor:
+    """Its stored values, with no gaps. Unless it `keeps_order`, transposed ones need no copy."""
     is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
     if is_plain and tensor.dtype in CODES and tensor.is_contiguous():
         return tensor
@@ -69,5 +69,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
         tensor = (
             torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.float()
         )
+    if keeps_order:
+        return tensor.contiguous()
     by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(by_stride).contiguous()

@@ -48,11 +48,6 @@ class DeviceRing(EagerRing):
             self._stream.synchronize()
 
 
-def operand(tensor: torch.Tensor) -> Operand:
-    """Of a readable tensor, which must live until the launch."""
-    return tensor.data_ptr(), tensor.numel(), CODES[tensor.dtype]
-
-
 def _scalar_on(device: torch.device, value: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         return _constant(device, value)
@@ -77,14 +72,22 @@ class Writer(EagerWriter):
     def new_ring(self, device: torch.device, capacity: int) -> DeviceRing:
         return DeviceRing(device, capacity)
 
+    def readable(self, tensor: torch.Tensor) -> torch.Tensor:
+        return readable(tensor, self._recorder.keeps_order)
+
+    def operand(self, tensor: torch.Tensor) -> Operand:
+        """Of a readable tensor, which must live until the launch."""
+        found = tensor.data_ptr(), tensor.numel(), CODES[tensor.dtype]
+        return (*found, *tensor.shape[-1:]) if self._recorder.keeps_order else found
+
     def counted(self, run: int, tensor: torch.Tensor) -> torch.Tensor:
         """In a sharded run, the first rank alone counts a variable that each holds whole."""
         is_copy = run in self.sharded_runs and not is_sharded(tensor) and self.job().rank
-        return readable(tensor.new_empty(0) if is_copy else tensor.detach())
+        return self.readable(tensor.new_empty(0) if is_copy else tensor.detach())
 
     def write(self, run: int, queue: int, tensors: Tensors, follows_end: bool) -> None:
         for device in {tensor.device for tensor in tensors.values()}:
-            own = {name: operand(x) for name, x in tensors.items() if x.device == device}
+            own = {name: self.operand(x) for name, x in tensors.items() if x.device == device}
             self.write_part(run, queue, device, tuple(own), list(own.values()), follows_end)
 
     def end_step(
@@ -92,14 +95,14 @@ class Writer(EagerWriter):
     ) -> None:
         if self.job().ranks > 1 and any(map(is_sharded, gradients.values())):
             self.sharded_runs.add(run)
-        read = functools.partial(self.counted, run) if run in self.sharded_runs else readable
+        read = functools.partial(self.counted, run) if run in self.sharded_runs else self.readable
         alive = [g if g is None else read(g) for g in gradients.values()]
-        found = [x if x is None else (x.device, operand(x)) for x in alive]
+        found = [x if x is None else (x.device, self.operand(x)) for x in alive]
 
         def scalars_on(device: torch.device) -> list[Operand]:
             given = math.nan if loss is None else loss, 1 if scale is None else scale
             alive.extend([_scalar_on(device, value) for value in given])
-            return list(map(operand, alive[-2:]))
+            return list(map(self.operand, alive[-2:]))
 
         flags = skips * OPTIMIZER_SKIPS | (loss is not None) * HAS_LOSS
         self.write_end(

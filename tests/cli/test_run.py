@@ -49,6 +49,14 @@ def test_fit_is_recorded_up_to_a_crash_or_ctrl_c(tmp_path, ending, status, shown
     assert probe.load(tmp_path / "logs")["act/only"].size.tolist() == [4] * 20
 
 
+def test_a_scaled_target_ends_with_the_layers_ranked(tmp_path):
+    flags = "--target", "float8_e4m3fn", "--scale", "max", "--activations"
+    done = probe_run(tmp_path, *flags, script(tmp_path, FIT), 1, 2)
+    assert "Layers by their error in float8_e4m3fn with scale=max" in done.stderr
+    run = probe.load(tmp_path / "logs")
+    assert run.target == "float8_e4m3fn" and (run["act/only"].error < 0.04).all()
+
+
 def test_stop_on_error(tmp_path):
     done = probe_run(tmp_path, "--stop-on-error", script(tmp_path, FIT), "nan", 100)
     assert done.returncode == 1

@@ -6,7 +6,7 @@ A backend has `upload(x, offset=0)`, which copies `x` to `offset` bytes past an 
 
 import numpy as np
 
-from tests import reference
+from tests import reference, scaled_reference
 from tests.reference import KINDS, SOURCES, TARGETS, sample
 
 TILE_BYTES = 32768
@@ -128,5 +128,15 @@ VALUE_CHECKS = [
     a_thousand_tensors,
     random_lists,
 ]
+
+
 # XLA's buffers are always aligned and contiguous.
+def scaled_formats(backend):
+    def scan(arrays, target, scale):
+        return backend.scan(list(map(backend.upload, arrays)), target=target, scale=scale)
+
+    for check in scaled_reference.CHECKS:
+        check(scan)
+
+
 ALL_CHECKS = [*VALUE_CHECKS, unaligned_heads_and_tails, strided_arrays]

@@ -22,15 +22,18 @@ LIMITS = formats.limits("float16")
 class Steps:
     """A ring, and a site that ends a step with these arrays."""
 
-    def __init__(self, gpu, arrays, every=1):
+    def __init__(self, gpu, arrays, every=1, limits=LIMITS):
         core = load_module("_core")
         self.gpu, self.stream, self.ring = gpu, gpu.new_stream(0), core.Ring(on_gpu=True)
-        self.ring.open(LIMITS, every, 512)
+        self.ring.open(limits, every, 512)
         self.site = core.Site(self.ring, first_tag=7, tensors=len(arrays), run=0, ends_step=True)
         self.memory = [gpu.memory(x) for x in (*arrays, np.float16([1, 4] * 50), np.float32([8]))]
 
     def launch(self, count=1, padding=None, stream=None):
-        inputs = [(x.ctypes.data, x.size, formats.DTYPES.index(x.dtype)) for x in self.memory]
+        inputs = [
+            (x.ctypes.data, x.size, formats.DTYPES.index(x.dtype), *x.shape[-1:])
+            for x in self.memory
+        ]
         pointers = stream or self.stream, 0 if padding is None else padding.ctypes.data
         for _ in range(count):
             load_module("_cuda").record(self.site.id, inputs, *pointers)
@@ -221,7 +224,22 @@ def the_benchmark_times_the_rings_one_launch(gpu):
     gpu.finish(0)
 
 
+def a_block_format_is_recorded_at_the_steps_that_are_due(gpu):
+    rng = np.random.default_rng(0)
+    shapes = [(300, 40), *[(0,)] * 119, (5,), (2, 17), *[(0,)] * 119, (64,), (3, 33)]  # two batches
+    arrays = [rng.standard_t(3, shape).astype(SOURCES[i % 4]) for i, shape in enumerate(shapes)]
+    limits = formats.limits("nvfp4")
+    expected, _ = scan_on_host(arrays, [""] * len(arrays), limits)
+    steps = Steps(gpu, arrays, every=2, limits=limits)
+    for step in range(3):
+        steps.launch()
+        rows = steps.take()[0]
+        assert record.agree(rows[:-1], expected[: 0 if step % 2 else None])
+    steps.close()
+
+
 RING_SCENARIOS = [
+    a_block_format_is_recorded_at_the_steps_that_are_due,
     rows_are_right_in_any_order_of_blocks_and_warps,
     a_step_is_one_launch_and_reading_it_is_none,
     a_reader_that_is_lapped_is_told,

@@ -12,6 +12,7 @@ from probe._core import formats, record
 from probe._core.native import load_module
 from probe._core.stats import stats_from_records
 from probe._scan.device import cuda_status
+from tests import scaled_reference
 from tests.cuda import checks
 from tests.cuda.emulated_gpu import DlpackArray, EmulatedGpu, InterfaceArray
 from tests.cuda.ring_scenarios import RING_SCENARIOS
@@ -262,7 +263,20 @@ def the_default_build_runs_on_the_first_cuda_12_driver(gpu):
     assert usable, line
 
 
+def blocks_follow_the_last_axis_whatever_the_strides(gpu):
+    x = np.random.default_rng(0).standard_t(2, (130, 70)).astype(np.float32)
+    views = [lambda a: a, lambda a: a.T, lambda a: a[::-1, ::-1], lambda a: a[::3, 1::2]]
+    for order, (target, scale) in enumerate(scaled_reference.CASES[2:5]):
+        gpu.set(order=order)
+        arrays = [view(gpu.upload(x)) for view in views] + [gpu.upload(x, 1), gpu.upload(x, 4)]
+        found = gpu.scan(arrays, target=target, scale=scale)
+        for stats, values in zip(found, [view(x) for view in views] + [x, x], strict=True):
+            scaled_reference.assert_matches(stats, values, target, scale)
+
+
 LAUNCH_SCENARIOS = [
+    checks.scaled_formats,
+    blocks_follow_the_last_axis_whatever_the_strides,
     one_block_outlasts_its_16_bit_counts,
     more_than_32_bits_of_values,
     lists_split_only_when_they_must,

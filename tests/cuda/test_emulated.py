@@ -53,7 +53,7 @@ def test_the_check_that_laps_a_ring_on_a_card():
 
 def test_that_check_catches_rows_that_are_torn_stale_or_lost_in_silence():
     rows, tags = np.random.default_rng(0).integers(1, 99, (9, record.WIDTH)), np.arange(9)
-    rows[:, record.SQUARES :] = np.outer(tags + 1.0, [1, 0, 0]).view(np.int64)
+    rows[:, record.SQUARES :] = np.outer(tags + 1.0, [1, 0, 0, 0]).view(np.int64)
     expected = list(zip(tags.tolist(), rows, strict=True))
 
     def taken(*places, rows=rows, lost=False):
@@ -102,8 +102,8 @@ MISTAKES = {
     "no barrier after the loss": ("__syncthreads();  // the loss", "//", ROWS),
     "a tile too few": ("tile < block_end;", "tile + 1 < block_end;", GRIDS),
     "a tile too many": (
-        "(blockIdx.x + 1) / gridDim.x",
-        "(blockIdx.x + 1) / gridDim.x + (blockIdx.x + 1 < gridDim.x)",
+        "uint32_t block_end = ",
+        "uint32_t block_end = (blockIdx.x + 1 < gridDim.x) + ",
         GRIDS,
     ),
     "no early flush": ("tiles = kMaxTilesPerFlush;", ";", "one_block_outlasts_its_16_bit_counts"),

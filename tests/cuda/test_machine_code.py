@@ -75,8 +75,9 @@ def test_the_installed_kernel_loads_16_bytes_and_spills_nothing():
     assert_fit_for_hopper(kernels_path())
 
 
-def test_no_card_before_sm_120_spills_or_copies_the_kernels_argument():
-    listing = cuobjdump("-fun", "probe_scan", "-res-usage", kernels_path())
+@pytest.mark.parametrize("kernel", ["probe_scan", "probe_largest", "probe_round"])
+def test_no_card_before_sm_120_spills_or_copies_the_kernels_argument(kernel):
+    listing = cuobjdump("-fun", kernel, "-res-usage", kernels_path())
     usage = re.findall(
         r"arch = sm_(\d+)\n(?:(?!arch =).*\n)*.*STACK:(\d+) \S+ LOCAL:(\d+)", listing
     )

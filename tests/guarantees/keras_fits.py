@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers
 
 import probe
-from tests import reference
+from tests import reference, scaled_reference
 from tests.scaler.uses import uneven_run
 
 RNG = np.random.default_rng(0)
@@ -138,3 +138,32 @@ def steps_before_stopping():
     callback = probe.Callback(stop_on_error=True)
     fit(stack(layers.Rescaling(1e6)), callback, epochs=100)
     return len(callback.history().steps)
+
+
+def float8_findings(leap):
+    """The batch of step 9 is `leap` times as large as the others."""
+    weights, callback = [], probe.Callback()
+    x = np.tile(X, (3, 1))
+    x[72:80] *= leap
+    for callbacks in ([], [callback]):
+        fresh("float32")
+        model = stack()
+        model.quantize("float8")
+        fit(model, *callbacks, x=x, y=np.tile(Y, (3, 1)))
+        weights.append([weight.tobytes() for weight in model.get_weights()])
+    assert weights[0] == weights[1]
+    run = callback.history()
+    assert len(run.names) == 4
+    times = np.abs(x[72:80]).max() / np.abs(x[:64]).max()
+    return times, [(f.kind, f.step, f.where, f.message) for f in run.findings()]
+
+
+def errors_of_weights():
+    fresh("float32")
+    callback = probe.Callback(target="nvfp4", weights=True, activations=True)
+    model = stack(layers.Dense(40, name="wide"))
+    fit(model, callback)
+    run = callback.history()
+    for weight in model.weights:
+        scaled_reference.assert_step(run[f"weight/{weight.path}"], -1, weight.numpy(), "nvfp4")
+    assert run.target == "nvfp4" and (run["act/wide"].error > 0.05).all()

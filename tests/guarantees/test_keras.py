@@ -115,3 +115,17 @@ def test_probe_run_records_a_fit_over_devices_and_a_loop_on_jax(tmp_path):
         name: [size] * 2 for name, size in sizes.items()
     }
     assert (fitted.replicas, looped.loss.tolist()) == ([0, 1, 2, 3], [7] * 3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_block_format_is_recorded(on, backend):
+    on(backend, fits.errors_of_weights)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_float8s_silent_clipping_is_found(on, backend):
+    times, [(kind, step, where, message)] = on(backend, fits.float8_findings, 100)
+    assert (kind, step, where) == ("float8-clipping", 9, "layer net/hidden")
+    assert f"the input of net/hidden reached {times:.3g} times" in message
+    if backend == "jax":
+        assert on(backend, fits.float8_findings, 1)[1] == []

@@ -16,6 +16,12 @@ namespace {
 
 using namespace probe;
 
+constexpr cpu::Kernel kPortable = {cpu::ScanPortable, cpu::RoundPortable};
+constexpr SmallFloat kE2M1 = {1, 0, 6}, kE4M3 = {3, -6, 448};
+constexpr Scaling kScalings[] = {{ScaleRule::kTensorLargest, 32, kE4M3, kE4M3},
+                                 {ScaleRule::kPowerAbove, 32, kE4M3, kE4M3},
+                                 {ScaleRule::kTwoLevels, 16, kE2M1, kE4M3}};
+
 std::mt19937_64 random_bits(0);
 
 void Require(bool condition, const char* what) {
@@ -31,7 +37,7 @@ Thresholds RandomThresholds() {
   return {first, second, second + random_bits() % (F::kInfinity - second + 1)};
 }
 
-std::vector<int64_t> Scan(const std::vector<Input>& inputs, const Limits& limits, int threads,
+std::vector<int64_t> Scan(const std::vector<Input>& inputs, const Target& limits, int threads,
                           cpu::Kernel kernel) {
   std::vector<int64_t> records(inputs.size() * kRecordWidth);
   std::vector<std::thread> helpers;
@@ -99,7 +105,7 @@ std::vector<int64_t> RecordsIn(storage::Columns& columns) {
 
 void CheckPacking(const std::vector<int64_t>& records) {
   const int64_t steps = records.size() / kRecordWidth, series = 0;
-  const storage::SegmentBounds bounds{2, 100, 100 + steps, Float64::kInfinity};
+  const storage::SegmentBounds bounds{3, 100, 100 + steps, Float64::kInfinity};
   storage::Packer packer;
   for (int64_t i = 0; i < steps; ++i) packer.AddStep(i, &records[i * kRecordWidth], &series, 1);
   storage::Columns whole(bounds.end_position);
@@ -143,11 +149,28 @@ int main() {
       for (size_t at = 0; at < bytes; ++at) data[at] = static_cast<char>(random_bits() & mask);
       inputs.push_back({data + offset, static_cast<int64_t>(size), dtype});
     }
-    const std::vector<int64_t> expected = Scan(inputs, limits, 1, cpu::ScanPortable);
+    const std::vector<int64_t> expected = Scan(inputs, limits, 1, kPortable);
     for (const cpu::InstructionSet& set : cpu::SupportedInstructionSets()) {
       Require(Agree(Scan(inputs, limits, 3, set.kernel), expected), set.name);
     }
     CheckPacking(expected);
+
+    // The squared errors of float64's random bits would not be finite.
+    inputs.erase(std::remove_if(inputs.begin(), inputs.end(),
+                                [](const Input& input) {
+                                  return input.dtype == DType::kFloat64 || input.size > 500'000;
+                                }),
+                 inputs.end());
+    for (Input& input : inputs) {
+      input.row = random_bits() % 100;
+      input.size -= input.row ? input.size % input.row : 0;
+    }
+    const Target scaled(kNoLimits, kScalings[round % 3]);
+    const std::vector<int64_t> rounded = Scan(inputs, scaled, 1, kPortable);
+    for (const cpu::InstructionSet& set : cpu::SupportedInstructionSets()) {
+      Require(Agree(Scan(inputs, scaled, 3, set.kernel), rounded), set.name);
+    }
+    CheckPacking(rounded);
   }
   std::printf("%d tensors agree\n", tensors);
 }

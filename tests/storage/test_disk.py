@@ -63,6 +63,15 @@ def test_a_saved_run_of_each_format_opens_whole_without_tensorflow(version):
     assert "tensorflow" not in python("-c", code).stdout.split()
 
 
+def test_a_saved_run_of_format_3_keeps_its_errors():
+    run = probe.load(SAVED / "v3")
+    assert (run.target, run.steps.tolist(), run.names) == ("mxfp4", [0, 1], ["grad/w"])
+    history = run["grad/w"]  # [7, 1] is clipped to [6, 1], and [4, 1] is held exactly
+    assert history.overflow.tolist() == [1, 0]
+    assert history.error == pytest.approx([50**-0.5, 0], rel=1e-5)
+    assert np.isnan(probe.load(SAVED / "v2")["grad/w"].error).all()
+
+
 def test_reusing_a_folder_never_overwrites_and_can_continue_the_steps(tmp_path):
     record(tmp_path)
     record(tmp_path, 2, first_step=probe.load(tmp_path).steps[-1] + 1)
@@ -80,8 +89,8 @@ def test_a_newer_format_or_a_wrong_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=f"try {tmp_path / 'a'}"):
         probe.load(tmp_path)
     path = only_file(tmp_path / "a")
-    path.write_bytes(b"PROBERUN\x03\0\0\0")
-    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
+    path.write_bytes(b"PROBERUN\x04\0\0\0")
+    with pytest.raises(ValueError, match=r"version 4.*upgrade"):
         probe.load(tmp_path / "a")
     path.write_bytes(b"something else entirely")
     with pytest.raises(ValueError, match="not a probe run"):

@@ -12,7 +12,6 @@ from typing import Any
 from bokeh.util.paths import bokehjs_path
 
 from probe._core.formats import TARGETS
-from probe._core.tables import PREDICTION_NOTE
 from probe._core.zones import Zones
 from probe._report.html import histories, prose
 from probe._report.html.curves import curves
@@ -20,7 +19,7 @@ from probe._report.html.tables import tables
 from probe._report.json import to_json
 from probe._report.model.layer_map import STATES
 from probe._report.model.report import Report
-from probe._report.text.headline import headline
+from probe._report.text.headline import counts_note, headline
 from probe._storage.run_data import RunData
 
 _MOST_BYTES = 7_800_000
@@ -53,9 +52,8 @@ class Page:
             "headline": prose.escaped(headline(report.run)),
             "findings": prose.findings(report),
             "advice": prose.advice(report),
-            "note": prose.escaped(
-                " ".join(PREDICTION_NOTE.split()).format(target=report.run.target)
-            ),
+            "layer_errors": prose.layer_errors(report),
+            "note": prose.escaped(counts_note(report.run)),
             "data": _json({**_constants(report.run), **tables(report), "curves": curves(report)}),
         }
         template = string.Template(_asset("page.html"))

@@ -9,6 +9,7 @@ from probe._analysis.advice import describe_fit, verdict
 from probe._core.text import printable
 from probe._findings.finding import Finding, is_about_the_log
 from probe._report.model.report import Report
+from probe._report.text.layer_table import layer_cells, layer_note
 
 # What a call would give in Python, a part of the page shows.
 _SECTIONS = {
@@ -48,6 +49,34 @@ def _finding(report: Report, number: int, finding: Finding) -> str:
         label = escaped(f"Go to {', '.join(places)}")
         parts.append(f'<p><button data-finding="{number}">{label}</button></p>')
     return f'<div class="finding {escaped(finding.severity)}">{"".join(parts)}</div>'
+
+
+def layer_errors(report: Report) -> str:
+    """A section, where the run's target is a scaled format. Each cell is a bar of its figure."""
+    if not (ranked := report.layer_errors):
+        return ""
+    titles, *rows = layer_cells(ranked)
+    largest = max(max(row.errors.values()) for row in ranked) or 1
+    costliest = max((row.cost for row in ranked if row.cost > 0), default=1)
+
+    def cell(title: str, text: str) -> str:
+        if text == "-":
+            return "<td>-</td>"
+        width = float(text[:-1]) / (costliest if title == "cost" else largest)
+        return f'<td style="--bar: {width:.0f}%">{text}</td>'
+
+    body = "".join(
+        f"<tr{' class=wider' * row.keep_wider}><td>{escaped(name)}</td>"
+        f"{''.join(map(cell, titles[1:], cells))}</tr>"
+        for row, (name, *cells) in zip(ranked, rows, strict=True)
+    )
+    head = "".join(f"<th>{title}</th>" for title in titles)
+    return (
+        '<section id="layer-errors">'
+        f"<h2>Layers by their error in {escaped(report.run.target_title)}</h2>"
+        f'<div tabindex="0"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+        f'</div><p class="aside">{escaped(layer_note(ranked))}</p></section>'
+    )
 
 
 def advice(report: Report) -> str:

@@ -11,6 +11,7 @@ from probe._analysis.advice import ScaleAdvice, advise
 from probe._analysis.findings import conclude
 from probe._analysis.norms import GradientNorm
 from probe._analysis.reading import tracks
+from probe._analysis.rounding import LayerError
 from probe._analysis.spectrum import Spectra, noise_in
 from probe._analysis.survey import Survey
 from probe._core.formats import TARGETS
@@ -36,6 +37,8 @@ class Report:
     spectra: Spectra
     gradient_norm: np.ndarray
     skips: Skips
+    layer_errors: list[LayerError]
+    """The largest first. Empty unless the run's target is a scaled format."""
 
 
 def make_report(run: RunData, readers: Sequence[Callable[[str, Track], None]] = ()) -> Report:
@@ -53,4 +56,15 @@ def make_report(run: RunData, readers: Sequence[Callable[[str, Track], None]] = 
     leading = [names[0] for names in about if names] + [name for names in about for name in names]
     by_name = {row.name: row for row in rows}
     rows = [by_name[name] for name in dict.fromkeys([*leading, *by_name])]
-    return Report(run, findings, about, advice, rows, layers, spectra, norm.values, skips)
+    return Report(
+        run,
+        findings,
+        about,
+        advice,
+        rows,
+        layers,
+        spectra,
+        norm.values,
+        skips,
+        survey.rounding.layers(),
+    )

@@ -32,6 +32,8 @@ class Totals:
     max_abs: float
     norm: float
     """Unscaled, at the last step that was sound."""
+    error: float
+    """The median, in a scaled format."""
     update_ratio: float
     """The median. NaN but for an update."""
     nonfinite_steps: int
@@ -68,6 +70,7 @@ class Totaller:
             track.histograms(np.zeros_like(run.steps), 1)[0],
             float(track.max_abs.max(initial=0)),
             _median(norm),
+            _median(track.error[track.norm > 0]),
             _median(update_ratios(run, name, track)[run.applied & survey.sound])
             if role_of(name) is Role.UPDATE
             else math.nan,
@@ -112,6 +115,8 @@ def most_at_risk(rows: list[Totals], noise: Collection[str]) -> list[Totals]:
         overflow = 0 if row.nonfinite_steps else row.share("overflow")
         small = row.share("underflow", "subnormal")
         is_aside = row.name in noise or _is_never_cast(row)
+        if not math.isnan(row.error):  # a block format clips and flushes some of every tensor
+            return math.inf, is_aside, 0, True, -row.error
         return math.inf, is_aside, -overflow, not _is_dead(row), -small, -row.max_abs
 
     return sorted(rows, key=rank)

@@ -93,9 +93,12 @@ class Columns:
     def thin(self, name: str, track: Track, *, scaled: bool = True) -> Thinned:
         scale = self._scale if is_scaled(name) else 1
         divides = is_scaled(name) and not scaled
+        counts = {field: self.reduce(np.add, getattr(track, field)) for field in COUNTS}
+        if self.run.scaled:  # its routine clipping is no trouble, and pictures show a range
+            counts["overflow"][:] = 0
         return Thinned(
             track.histograms(self._column_of, len(self), self._unscaling if divides else None),
-            **{field: self.reduce(np.add, getattr(track, field)) for field in COUNTS},
+            **counts,
             max_abs=self.reduce(np.maximum, track.max_abs / scale if divides else track.max_abs),
             norm=self.reduce(np.maximum, track.norm / scale),
         )

@@ -74,6 +74,7 @@ def plot_histogram(
         known = f"{run.steps[0]:,} to {run.steps[-1]:,}" if len(run.steps) else "none"
         raise ValueError(f"step {step!r} was not recorded; run.steps has {known}")
     is_exact = not selection.is_unscaled or bool((run.loss_scale == 1).all())
+    is_exact &= not run.scaled
     data = _pooled(run, selection, columns)
     draw_histogram(ax, data, TARGETS[run.target], f"{selection.title}, {when}", is_exact)
     return figures.figure_of(ax)

@@ -80,7 +80,7 @@ def marked_steps(run: RunData, columns: Columns, marks: np.ndarray) -> np.ndarra
 
 
 def trouble_in(track: Track) -> np.ndarray:
-    return track.nans + track.infs + track.overflow > 0
+    return track.nans + track.infs + track.overflow * np.isnan(track.error) > 0
 
 
 def pool(pools: dict[str, Thinned], key: str, thinned: Thinned) -> None:

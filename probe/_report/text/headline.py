@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from probe._core.tables import PREDICTION_NOTE, ROUNDING_NOTE
 from probe._core.text import counted, printable
 from probe._report.model.report import Report
 from probe._storage.run_data import RunData
@@ -14,7 +15,7 @@ def extent(run: RunData) -> str:
 
 
 def headline(run: RunData) -> str:
-    parts = [extent(run), f"target {run.target}"]
+    parts = [extent(run), f"target {run.target_title}"]
     if len(run.replicas) > 1:
         parts.append(f"{len(run.replicas)} replicas")
     if run.has_loss.any():
@@ -26,6 +27,12 @@ def headline(run: RunData) -> str:
     if run.dropped:
         parts.append(f"{run.dropped:,} dropped")
     return (f"{printable(run.label)}: " if run.label else "") + ", ".join(parts)
+
+
+def counts_note(run: RunData) -> str:
+    """What the tables' overflow and underflow mean."""
+    note = ROUNDING_NOTE if run.scaled else PREDICTION_NOTE
+    return " ".join(note.split()).format(target=run.target_title)
 
 
 def latest(report: Report) -> str:

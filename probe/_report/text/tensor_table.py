@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from rich.cells import cell_len
 
 from probe._core.formats import TARGETS
@@ -31,6 +33,10 @@ def tensor_table(rows: list[Totals], target: str, width: int) -> str:
             f"under|{target}|over", [sparkline(row.histogram, TARGETS[target]) for row in rows]
         ),
     }
+    if not all(math.isnan(row.error) for row in rows):  # in place of a range, which it has not
+        cells = ["-" if math.isnan(row.error) else f"{row.error:.1%}" for row in rows]
+        columns["error"] = column("error", cells)
+        del columns["histogram"]
     names = ["tensor", *(printable(row.name) for row in rows)]
 
     def room() -> int:
@@ -38,7 +44,7 @@ def tensor_table(rows: list[Totals], target: str, width: int) -> str:
 
     for spare in _SPARE:
         if room() < min(max(map(cell_len, names)), _NAME_WIDTH):
-            del columns[spare]
+            columns.pop(spare, None)
     names = [elided(name, max(room(), 8)) for name in names]
     align = "<" + "".join("<" if key == "histogram" else ">" for key in columns)
     return table(list(zip(names, *columns.values(), strict=True)), align)

@@ -43,6 +43,6 @@ def call_module(module: str, inputs: Sequence[tf.Tensor], spec: tf.TensorSpec) -
     return result
 
 
-def padded(vector: tf.Tensor) -> tf.Tensor:
-    """The whole buffer of a vector whose length depends on data."""
-    return gen_xla_ops.xla_remove_dynamic_dimension_size(vector, 0)
+def padded(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    """The whole buffer of a tensor whose length along this axis depends on data."""
+    return gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, axis)

@@ -56,7 +56,8 @@ class NativeRing(native_ring.NativeRing):
         def write(site: Site, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]) -> Any:
             route, number = self._address(site)
             if route == "xla":
-                return turn.assign(handle, xla.record(number, turn.read(handle), tensors, extras))
+                given = number, turn.read(handle), tensors, extras, self.keeps_order
+                return turn.assign(handle, xla.record(*given))
             with turn.after_last_write():
                 return turn.note_write(op.record(number, handle, [*tensors, *extras]))
 
@@ -68,7 +69,7 @@ class NativeRing(native_ring.NativeRing):
         turn, handle = self._turn, graphs.captured(self._turn.handle)
         route, number = self._address(site)
         if route == "xla":
-            peaks = xla.measure(number, turn.read(handle), tensors, extras)
+            peaks = xla.measure(number, turn.read(handle), tensors, extras, self.keeps_order)
             turn.assign(handle, tf.cast(tf.reduce_max(peaks), tf.float32))
             return peaks
         with turn.after_last_write():

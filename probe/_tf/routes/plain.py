@@ -77,7 +77,15 @@ def _record(bits: tf.Tensor, source: formats.Format, thresholds: Limits) -> tf.T
     extremes = [tf.maximum(tf.reduce_max(key), 0) for key in keys]
     size = tf.reduce_sum(counts, keepdims=True)
     return tf.concat(
-        [histogram, size, special, tf.stack(outcomes + extremes), _squares(live, source)], 0
+        [
+            histogram,
+            size,
+            special,
+            tf.stack(outcomes + extremes),
+            _squares(live, source),
+            _int64([0]),
+        ],
+        0,
     )
 
 
@@ -115,5 +123,5 @@ def _bins(magnitude: tf.Tensor, source: formats.Format) -> tf.Tensor:
     return tf.minimum(tf.maximum(exponent - int(record.EXPONENTS[0]), 0), record.BINS - 1)
 
 
-def _int64(value: int) -> tf.Tensor:
+def _int64(value: int | list[int]) -> tf.Tensor:
     return tf.constant(value, tf.int64)

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from probe._core import formats, record
+from probe._core.native import REBUILD
 from probe._recording.ring import LOSS_SCALE, NO_RUN, RUN_SLOTS, Rows
 from probe._recording.sites import Site
 from probe._tf.private import graphs
@@ -16,7 +17,7 @@ from probe._tf.private.ordering import OrderedVariable, after
 from probe._tf.routes import plain
 from probe._tf.routes.device_ring import Finish, Resource, Write, keep_values
 
-_SETTINGS = 1 + 3 * len(formats.DTYPES)  # `every`, which is 0 while it is closed, and the limits
+_SETTINGS = 1 + formats.LIMIT_WORDS  # `every`, which is 0 while it is closed, and the limits
 
 
 class PlainRing:
@@ -37,6 +38,10 @@ class PlainRing:
         self._leaves_steps_out = False
 
     def open(self, limits: tuple[int, ...], every: int) -> None:
+        if len(limits) > formats.LIMIT_WORDS:
+            raise RuntimeError(
+                f"a target with a scale of its own needs probe's kernels. To build them: {REBUILD}"
+            )
         self._read = int(self._written.value())
         self._leaves_steps_out = every > 1
         self._configure([every, *limits])

@@ -34,16 +34,24 @@ def _register() -> None:
 
 
 def record(
-    site: int, turn: tf.Tensor, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]
+    site: int,
+    turn: tf.Tensor,
+    tensors: Sequence[tf.Tensor],
+    extras: Sequence[tf.Tensor],
+    keeps_order: bool = False,
 ) -> tf.Tensor:
     """Gives the next turn, as csrc/xla/handlers.cc says."""
-    return _call(site, turn, tensors, extras, measures=False)
+    return _call(site, turn, tensors, extras, keeps_order, measures=False)
 
 
 def measure(
-    site: int, turn: tf.Tensor, tensors: Sequence[tf.Tensor], extras: Sequence[tf.Tensor]
+    site: int,
+    turn: tf.Tensor,
+    tensors: Sequence[tf.Tensor],
+    extras: Sequence[tf.Tensor],
+    keeps_order: bool = False,
 ) -> tf.Tensor:
-    return _call(site, turn, tensors, extras, measures=True)
+    return _call(site, turn, tensors, extras, keeps_order, measures=True)
 
 
 def peaks(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -55,11 +63,12 @@ def _call(
     turn: tf.Tensor,
     tensors: Sequence[tf.Tensor],
     extras: Sequence[tf.Tensor],
+    keeps_order: bool,
     *,
     measures: bool,
 ) -> tf.Tensor:
     _register()
-    sized = [_operand(tensor) for tensor in tensors]
+    sized = list(map(_operand_in_rows if keeps_order else _operand, tensors))
     operands = [turn, *(operand for operand, _ in sized), *map(_known_size, extras)]
     is_padded = any(padding is not None for _, padding in sized)
     if is_padded:
@@ -69,7 +78,7 @@ def _call(
     result = tf.TensorSpec.from_tensor(turn)
     if measures:
         attributes["measured"], result = len(tensors), tf.TensorSpec([_PEAK_SLOTS], tf.float64)
-    return xla_ops.call_module(_module(attributes, operands, result), operands, result)
+    return xla_ops.call_module(_module(attributes, operands, result, keeps_order), operands, result)
 
 
 def _known_size(loss: tf.Tensor) -> tf.Tensor:
@@ -95,24 +104,53 @@ def _operand(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
     return tf.ensure_shape(tf.where(size == bound, padded, zeroed), [None]), bound - size
 
 
+def _operand_in_rows(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """The same, with its last axis kept. Zeros at the end of a row change no block's scale."""
+    if tensor.shape.rank is None:
+        row = tf.concat([[1], tf.shape(tensor)], 0)[-1]
+        tensor = tf.reshape(tensor, [-1, tf.maximum(row, 1)])
+    if tensor.shape.is_fully_defined() or not graphs.in_xla():
+        return tensor, None
+    unknown = [axis for axis, length in enumerate(tensor.shape) if length is None]
+    padded = zeroed = functools.reduce(xla_ops.padded, unknown, tensor)
+    for axis in unknown:
+        is_real = tf.range(tf.shape(padded)[axis]) < tf.shape(tensor)[axis]
+        is_real = is_real[(..., *[None] * (tensor.shape.rank - 1 - axis))]
+        zeroed = tf.where(is_real, zeroed, tf.zeros([], tensor.dtype))
+    padding = tf.size(padded, tf.int64) - tf.size(tensor, tf.int64)
+    return tf.ensure_shape(tf.where(padding == 0, padded, zeroed), tensor.shape), padding
+
+
+def _row_major(tensors: Sequence[tf.Tensor | tf.TensorSpec]) -> str:
+    orders = [list(range(tensor.shape.rank))[::-1] for tensor in tensors]
+    return ", ".join(f"dense<{order or ''}> : tensor<{len(order)}xindex>" for order in orders)
+
+
 def _type(tensor: tf.Tensor | tf.TensorSpec) -> str:
     sizes = "".join("?x" if size is None else f"{size}x" for size in tensor.shape)
     return f"tensor<{sizes}{_ELEMENTS[tensor.dtype]}>"
 
 
 def _module(
-    attributes: dict[str, int], operands: Sequence[tf.Tensor], result: tf.TensorSpec
+    attributes: dict[str, int],
+    operands: Sequence[tf.Tensor],
+    result: tf.TensorSpec,
+    keeps_order: bool,
 ) -> str:
     types, names = list(map(_type, operands)), [f"%a{i}" for i in range(len(operands))]
     parameters = ", ".join(f"{name}: {kind}" for name, kind in zip(names, types, strict=True))
     config = ", ".join(f"{name} = {value} : i64" for name, value in attributes.items())
+    # Otherwise XLA may lay the values out as suits it.
+    layouts = (
+        f"operand_layouts = [{_row_major(operands)}], result_layouts = [{_row_major([result])}],"
+    )
     return f"""
 module @probe attributes {{jax.uses_shape_polymorphism = true}} {{
   func.func public @main({parameters}) -> {_type(result)} {{
     %result = stablehlo.custom_call @{_TARGET}({", ".join(names)}) {{
       api_version = 4 : i32,
       backend_config = {{{config}}},
-      has_side_effect = true,
+      has_side_effect = true, {layouts if keeps_order else ""}
       output_operand_aliases = [{"" if "measured" in attributes else _TURN_ALIAS}]
     }} : ({", ".join(types)}) -> {_type(result)} loc("{_TARGET}")
     return %result : {_type(result)}

@@ -18,6 +18,8 @@ std::function<void()> Bind(const void* argument) {
 Kernel FindKernel(const std::string& name) {
   using namespace probe::cuda;
   if (name == "probe_scan") return Bind<Batch, probe_scan>;
+  if (name == "probe_largest") return Bind<RoundBatch, probe_largest>;
+  if (name == "probe_round") return Bind<RoundBatch, probe_round>;
   if (name == "probe_keep") return Bind<KeepBatch, probe_keep>;
   if (name == "probe_gather") return Bind<Gather, probe_gather>;
   return nullptr;

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import probe
 from probe._cli.main import main
-from tests import reference
+from tests import reference, scaled_reference
 from tests.processes import ROOT
 from tests.stand_in_gpu.on_gpu.modes import WRAPS
 
@@ -180,3 +180,13 @@ def test_the_demo_shows_the_loss_and_the_cure(gpu, tmp_path, capsys):
     assert "Verified by running the planned model" in " ".join(without.split())
     assert "Gradients are underflowing" in without
     assert "No numerical problem found" in cured
+
+
+@pytest.mark.parametrize("mode", WRAPS)
+def test_a_block_format(gpu, mode):
+    x = np.float32(np.random.default_rng(0).standard_t(2, (37, 50)))
+    with tf.device("/GPU:0"), probe.Probe(target="nvfp4") as watcher:
+        WRAPS[mode](lambda x: watcher.record([x, tf.transpose(x)]))(tf.constant(x))
+    for index, values in enumerate([x, x.T]):
+        scaled_reference.assert_step(watcher.history()[f"grad/{index}"], 0, values, "nvfp4")
+    assert launches_of_probe(gpu) >= 3

@@ -39,6 +39,7 @@ const TABLE_COLUMNS = [
   { title: "subnormal", value: shareOf("subnormal"), text: percent },
   { title: "underflow", value: shareOf("underflow"), text: percent },
   { title: "overflow", value: shareOf("overflow"), text: percent },
+  { title: "error", value: (t) => t.error, text: percent, isOptional: true },
   { title: "max |x|", value: ifRecorded("max_abs"), text: brief },
   { title: "last norm", value: (t) => t.norm, text: brief, isOptional: true },
   { title: "update/weight", value: (t) => t.update_ratio, text: brief, isOptional: true },
