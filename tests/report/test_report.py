@@ -101,7 +101,8 @@ def test_the_table_is_cut_short_unless_all_is_asked_for(tmp_path, report):
     ("tensors", "steps"), [({}, 0), ({}, 3), ({"grad/w": None}, 0), (SOUND, 1)]
 )
 @pytest.mark.filterwarnings("error")
-def test_next_to_nothing_recorded(tmp_path, report, tensors, steps):
+def test_next_to_nothing_recorded(tmp_path, report, tensors, steps, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")  # the width of a summary
     run = write_run(tmp_path / "run", tensors, steps=steps)
     outputs = ["--html", tmp_path / "page.html", "--tensorboard", tmp_path / "events"]
     assert json.loads(report(tmp_path / "run", "--json", *outputs))["steps"] == steps
