@@ -48,6 +48,8 @@ WORTHWHILE_SPEEDUP = 1.1
 
 LARGE_STEP = 3000
 """In ops. A replay of more takes seconds, so searches are cut short."""
+REDRAWS = 64
+"""These mostly meet a harm that comes in one step of thirty."""
 MOST_ROUNDS = 100_000
 """A loop that waits for convergence may never end in another precision."""
 

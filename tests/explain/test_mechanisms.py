@@ -243,6 +243,16 @@ def test_harm_that_hangs_on_a_draw_is_found_though_the_replay_draws_anew(tmp_pat
     assert "a uniform draw was made exactly 0" in first.message
 
 
+def test_harm_that_needs_a_rare_draw_is_found_by_drawing_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "_private_seeds", itertools.count(1))
+    model = compiled(lambda: [Dense(1), Apply(lambda x: x + tf.sqrt(tf.random.normal([]) + 1.5))])
+    model.compile("sgd", "mse", jit_compile=False)
+    callback = probe.Callback(logdir=tmp_path, explain=True)
+    model.fit(X, Y, batch_size=1, epochs=3, verbose=0, callbacks=[callback])
+    words = ("culprit, op Sqrt", "is negative", "only with other draws")
+    Answer("non-finite", words).check(probe.load(tmp_path).findings())
+
+
 def test_harm_that_only_the_optimised_graph_does_is_put_down_to_that(tmp_path):
     def regrouped(x):
         return 1e-3 * tf.math.rsqrt((x[:, :1] - x[:, 1:2]) + 1e-5)

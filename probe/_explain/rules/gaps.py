@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from probe._analysis.failure import bad_losses
 from probe._explain.engine import measures
+from probe._explain.engine.framework import Precision
+from probe._explain.engine.replayer import Event
 from probe._explain.evidence.examination import Examination
+from probe._explain.limits import REDRAWS
+from probe._explain.program.graph import Tensor, Value
 from probe._explain.program.traits import Does
 from probe._explain.rules.diagnosis import Diagnosis, Seen, advice
 from probe._explain.rules.non_finite import non_finite_results
@@ -99,22 +105,38 @@ def with_unseen_harm(exam: Examination, found: list[Diagnosis]) -> list[Diagnosi
         forms = [form.wording for form in stable_forms(first)] if first else []
         fix = advice("quoted", text=forms[0]) if forms else advice("guard_with_maximum")
         return [Diagnosis("error", "non-finite", first or Cause(), told, fix, seen), *found]
-    if not errors and (drawn := _with_zero_drawn(exam)):
-        return [*(each.adding(say("drew_zero")) for each in drawn), *found]
+    for phrase, forced in () if errors else _other_draws(exam):
+        replayer = exam.given.but(forced=forced)
+        result = replayer.run("drawing again", step.halves, until="gradients")
+        if measures.is_spoiled(step, result):
+            if drawn := non_finite_results(Examination(replayer)):
+                return [*(each.adding(phrase) for each in drawn), *found]
+            break  # only the loss scale was too high
     return [
         *found,
         Diagnosis("warning", "not-replayed", Cause(), [say("not_shown")], advice("record_more")),
     ]
 
 
-def _with_zero_drawn(exam: Examination) -> list[Diagnosis]:
-    """The real step drew other numbers, and a uniform draw is now and then exactly 0."""
-    replayer = exam.given
-    draws = [node.outputs[0] for node in exam.step.nodes if node.does(Does.DRAWS_UNIFORM)]
-    result, forced = replayer.run_wide("loss", watch=draws) if draws else None, {}
-    for value in draws:
-        if result and (tensor := result.get(value)) is not None and value.is_floating:
-            drawn = np.array(replayer.kernels.array(tensor))
+def _other_draws(exam: Examination) -> Iterator[tuple[Phrase, dict[Value, Tensor]]]:
+    """The real step drew other numbers. Some harm needs rare ones, such as a uniform 0."""
+    kernels, draws = exam.given.kernels, dict[Value, Event]()
+
+    def keep(event: Event) -> None:
+        if event.node.does(Does.DRAWS) and event.node.outputs[0].is_floating:
+            draws[event.node.outputs[0]] = event
+
+    exam.given.run("drawing again", exam.step.halves, observers=[keep], until="loss")
+    zeroed = {}
+    for value, event in draws.items():
+        if event.node.does(Does.DRAWS_UNIFORM):
+            drawn = np.array(event.result())
             drawn.flat[:1] = 0
-            forced[value] = replayer.kernels.tensor(drawn, value.dtype)
-    return non_finite_results(Examination(replayer.but(forced=forced))) if forced else []
+            zeroed[value] = kernels.tensor(drawn, value.dtype)
+    if zeroed:
+        yield say("drew_zero"), zeroed
+    for turn in range(-REDRAWS, 0) if draws and not exam.is_large else ():
+        anew = (
+            kernels.run(e.node, e.inputs, e.dtypes, Precision.NARROW, turn) for e in draws.values()
+        )
+        yield say("drew_again"), {value: x for value, (x, *_) in zip(draws, anew, strict=True)}
