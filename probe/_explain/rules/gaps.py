@@ -16,7 +16,7 @@ from probe._explain.program.graph import Tensor, Value
 from probe._explain.program.traits import Does
 from probe._explain.rules.diagnosis import Diagnosis, Seen, advice
 from probe._explain.rules.non_finite import non_finite_results
-from probe._explain.rules.stories import stable_forms
+from probe._explain.rules.root_causes import stable_forms
 from probe._explain.wording.phrase import Phrase, say
 from probe._findings.parts import Cause, Harm
 

@@ -21,7 +21,7 @@ from probe._explain.program.graph import FORMATS, HALVES, Node, upstream
 from probe._explain.program.traits import Does
 from probe._explain.rules.diagnosis import Diagnosis, Seen, advice, seen_error
 from probe._explain.rules.precision import accuse, softened_if_hidden, widen
-from probe._explain.rules.stories import stable_forms
+from probe._explain.rules.root_causes import stable_forms
 from probe._explain.wording.phrase import say
 from probe._findings.kinds import Severity
 

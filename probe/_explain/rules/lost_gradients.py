@@ -12,7 +12,7 @@ from probe._explain.program.changes import Change, Form
 from probe._explain.program.graph import upstream
 from probe._explain.rules.diagnosis import Diagnosis, Seen
 from probe._explain.rules.inaccuracy import inaccurate_in_float32
-from probe._explain.rules.stories import Story, normalising, of_matrix, stable_forms
+from probe._explain.rules.root_causes import RootCause, normalising, of_matrix, stable_forms
 from probe._explain.wording.phrase import say
 from probe._findings.parts import Cause, Harm
 
@@ -40,11 +40,11 @@ def lost_gradients(exam: Examination) -> list[Diagnosis]:
     opening = say("starved" if sizes[first] else "stopped", what=first, more=more)
     seen = Seen(Harm.SMALL_GRADIENTS, say("all_zero") if is_all_zero else opening)
     why = [say(f"dies_{end.why}", op=end.nodes[0], end=end, count=len(end.nodes)) if end else None]
-    story = of_matrix(end.event) if end and end.event else Story()
-    why += story.why
+    root = of_matrix(end.event) if end and end.event else RootCause()
+    why += root.why
     why.append(say("not_precision") if step.halves else None)
-    fix = end and best_of(exam, [*story.remedies, *_remedies(exam, end)], starved)
-    fix = fix or Fix(story.root or say(f"revive_{end.why if end else 'unknown'}"))
+    fix = end and best_of(exam, [*root.remedies, *_remedies(exam, end)], starved)
+    fix = fix or Fix(root.suggestion or say(f"revive_{end.why if end else 'unknown'}"))
     kind = "vanishing-gradients" if sizes[first] else "zero-gradients"
     at = end.nodes[0] if end else Cause(stage="the loss")
     variables = (end.variable.name,) if end and end.variable else ()

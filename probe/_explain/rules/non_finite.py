@@ -22,8 +22,8 @@ from probe._explain.program.graph import FLOAT16, Node, Value, downstream, sourc
 from probe._explain.program.traits import Does
 from probe._explain.rules.diagnosis import Diagnosis, Seen, advice, seen_non_finite
 from probe._explain.rules.precision import accuse, softened_if_hidden
+from probe._explain.rules.root_causes import RootCause, of_growth, of_offence
 from probe._explain.rules.state import with_ruined_statistics
-from probe._explain.rules.stories import Story, of_growth, of_offence
 from probe._explain.wording.phrase import Phrase, say
 from probe._findings.parts import Cause, Harm
 
@@ -64,23 +64,25 @@ def raising_op(exam: Examination) -> Iterator[Diagnosis]:
         if culprits := blame(replayer.narrow, damage, harms):
             yield accuse(exam, culprits, damage, seen, {}, broken=raised.node)
     elif raised.event and (offence := offence_in(raised.event, None)):
-        story = of_offence(exam.step, offence)
-        fix = best_of(exam, story.remedies, {}) or Fix(story.root)
-        yield Diagnosis("error", "non-finite", raised.node, story.why, fix, seen)
+        root = of_offence(exam.step, offence)
+        fix = best_of(exam, root.remedies, {}) or Fix(root.suggestion)
+        yield Diagnosis("error", "non-finite", raised.node, root.why, fix, seen)
 
 
 def _of_precision(exam: Examination, seen: Seen) -> Diagnosis:
     culprits, damage, taint, offence, growth = exam.breakage
     broken = taint and (taint.nan if taint.made.node in culprits else taint.made)
-    story = (
-        of_growth(exam.step, growth) if exam.breakage.is_overflow else Story([_masked_row(taint)])
+    root = (
+        of_growth(exam.step, growth)
+        if exam.breakage.is_overflow
+        else RootCause([_masked_row(taint)])
     )
     if offence:  # the culprit's own account tells of the birth
-        story = of_offence(exam.step, offence)
+        root = of_offence(exam.step, offence)
         if offence.birth == "constant" or offence.born_in.node in culprits:
-            story = story._replace(why=story.why[-1:])
+            root = root._replace(why=root.why[-1:])
     return accuse(
-        exam, culprits, damage, seen, {}, broken=broken.node if broken else None, story=story
+        exam, culprits, damage, seen, {}, broken=broken.node if broken else None, root=root
     )
 
 
@@ -100,45 +102,45 @@ def _in_float32(exam: Examination, seen: Seen) -> Diagnosis:
     )
     broken, proposals = None, list[Proposal]()
     if maker.does(Does.HOLDS):
-        story, broken = Story([_masked_row(taint)], advice=say("second_fault")), turned
+        root, broken = RootCause([_masked_row(taint)], advice=say("second_fault")), turned
         size = safe_constant(FLOAT16, True) if maker.narrowest == "float16" else _MASK_IN_FLOAT32
         proposals = [
             OtherConstant(maker, math.copysign(size, np.nansum(np.sign(taint.made.result()))))
         ]
     elif offence:
-        story = of_offence(step, offence)
+        root = of_offence(step, offence)
     elif maker.does(Does.AVERAGES) and not taint.made.operand().size:
-        story = Story(
+        root = RootCause(
             [say("empty_mean")],
             [Rewrite(say("guard_mean"), [Change(Form.FILLED, maker.outputs[0])])],
         )
     elif growth and growth.kind == "weights" and growth.size > DIVERGED:
-        story = Story(
+        root = RootCause(
             [*of_growth(step, growth).why, say("has_diverged")], advice=say("lower_or_clip")
         )
     else:
-        story = of_growth(step, growth)
-    at, kind = story.at or maker, "non-finite"
+        root = of_growth(step, growth)
+    at, kind = root.at or maker, "non-finite"
     is_float32s = bool(exam.spoiled and not proposals) and not measures.non_finite(exam.finer.exact)
     # Where only float32's range is short, the true result is known, and a fix must give it.
     is_of_range = is_float32s and (not offence or offence.birth == "underflow")
     is_exact = is_of_range and max(map(measures.norm, exam.finer.exact.values())) < DIVERGED
-    proposals += [dataclasses.replace(r, is_exact=r.is_exact or is_exact) for r in story.remedies]
-    if is_float32s and not story.advice:
+    proposals += [dataclasses.replace(r, is_exact=r.is_exact or is_exact) for r in root.remedies]
+    if is_float32s and not root.advice:
         proposals.append(Widen([at, maker], say("this_op"), is_finer=True))
     if offence and offence.birth == "cancellation" and is_float32s:
         kind = "cancellation"
     is_discarded = turned and turned.origin.backward and not maker.origin.backward
     steep = say("steep", op=maker.forward) if maker.origin.backward else None
-    why = [*story.why, steep, first] if offence else [first, *story.why]
+    why = [*root.why, steep, first] if offence else [first, *root.why]
     why += [
         say("discarding") if is_discarded else None,
         say("not_precision") if step.halves else None,
     ]
-    fix = best_of(exam, proposals, {}) or Fix(story.root or say("normalise_or_widen"))
+    fix = best_of(exam, proposals, {}) or Fix(root.suggestion or say("normalise_or_widen"))
     broken = broken or maker
     return Diagnosis(
-        "error", kind, at, why, fix, seen, broken if broken is not at else None, story.input
+        "error", kind, at, why, fix, seen, broken if broken is not at else None, root.input
     )
 
 

@@ -15,13 +15,13 @@ from probe._explain.mend.remedies import Fix, Proposal, best_of
 from probe._explain.program.graph import Node
 from probe._explain.program.traits import Does
 from probe._explain.rules.diagnosis import Diagnosis, Seen, advice
-from probe._explain.rules.stories import Story, stable_forms
+from probe._explain.rules.root_causes import RootCause, stable_forms
 from probe._explain.wording.phrase import Phrase, say
 from probe._explain.wording.places import layer_of
 from probe._findings.kinds import Severity
 from probe._findings.parts import Harm, Remedy
 
-_NO_STORY = Story()
+_UNKNOWN = RootCause()
 
 
 def accuse(
@@ -33,10 +33,10 @@ def accuse(
     *,
     severity: Severity = "error",
     broken: Node | None = None,
-    story: Story = _NO_STORY,
+    root: RootCause = _UNKNOWN,
     is_finer: bool = False,
 ) -> Diagnosis:
-    """`broken` is the op at which the damage became inf or NaN. `story` tells what led to it."""
+    """`broken` is the op at which the damage became inf or NaN. `root` tells what led to it."""
     done = {
         n: damage.get(n) or Damage("rounding", say("rounds", dtype=n.narrowest)) for n in culprits
     }
@@ -50,7 +50,7 @@ def accuse(
         own,
         *(say("also_does", op=node, what=done[node].account) for node in others),
     ]
-    why = [*story.why, *why] if kind == "overflow" else [*why, *story.why]
+    why = [*root.why, *why] if kind == "overflow" else [*why, *root.why]
     why.append(say("breaks", op=broken) if broken else None)
     if kind == "overflow" and main.origin.backward:
         why.append(say("clipping_is_late"))
@@ -58,9 +58,9 @@ def accuse(
         why.append(say("discarding"))
     if seen.harm is Harm.WRONG_GRADIENTS and kind == "underflow":
         seen = seen._replace(harm=Harm.SMALL_GRADIENTS)
-    fix = _fix(exam, culprits, done[main], harmed, story, is_finer)
+    fix = _fix(exam, culprits, done[main], harmed, root, is_finer)
     variables = (variable.name,) if (variable := done[main].variable) else ()
-    return Diagnosis(severity, kind, main, why, fix, seen, broken, story.input, variables)
+    return Diagnosis(severity, kind, main, why, fix, seen, broken, root.input, variables)
 
 
 def _fix(
@@ -68,7 +68,7 @@ def _fix(
     culprits: list[Node],
     damage: Damage,
     harmed: Harmed,
-    story: Story,
+    root: RootCause,
     is_finer: bool,
 ) -> Fix:
     node = culprits[0]
@@ -88,14 +88,14 @@ def _fix(
     subject = say("the_mean" if is_count else "this_op")
     is_short = node.narrowest == "float16" and damage.is_of_range
     # The data may be changed. The model may not, since the wider format shows what it should give.
-    others = [dataclasses.replace(each, is_exact=not story.input) for each in story.remedies]
+    others = [dataclasses.replace(each, is_exact=not root.input) for each in root.remedies]
     fix = widen(exam, culprits, harmed, subject, others, is_finer, is_short)
-    root = say("integer_ids") if damage.kind == "integers-merged" else story.root
+    deeper = say("integer_ids") if damage.kind == "integers-merged" else root.suggestion
     if is_count:
-        root = None if fix.remedy and fix.remedy.ops else say("cast_before_mean")
-    is_told = root is None or (fix.remedy and fix.remedy.form)
+        deeper = None if fix.remedy and fix.remedy.ops else say("cast_before_mean")
+    is_told = deeper is None or (fix.remedy and fix.remedy.form)
     return fix.adding(
-        None if is_told else say("to_remove", advice=root),
+        None if is_told else say("to_remove", advice=deeper),
         say("no_scale_helps") if is_count else None,
     )
 

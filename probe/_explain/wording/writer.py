@@ -107,11 +107,7 @@ class Writer(string.Formatter):
     def _sentence(self, phrase: Phrase | None) -> str:
         text = self.format_field(phrase, "")
         is_ours = phrase and not self._phrases[phrase.key].startswith("{variable")
-        return (
-            text[:1].upper() + text[1:]
-            if is_ours and not text.startswith(("probe.", "tf."))
-            else text
-        )
+        return text[:1].upper() + text[1:] if is_ours and not text.startswith("probe.") else text
 
     def _cause(self, found: Diagnosis) -> Cause:
         cause = locate(self._step, found.at) if isinstance(found.at, Node) else found.at

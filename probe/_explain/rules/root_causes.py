@@ -35,7 +35,7 @@ _LINKS_SHOWN = 3
 _SMALL = 1e-6
 
 
-class Story(NamedTuple):
+class RootCause(NamedTuple):
     """`advice` is for where no remedy can be tried. `input` is the part of the batch at fault."""
 
     why: Sequence[Phrase | None] = ()
@@ -45,7 +45,7 @@ class Story(NamedTuple):
     input: str = ""
 
     @property
-    def root(self) -> Phrase | None:
+    def suggestion(self) -> Phrase | None:
         return self.advice or next((remedy.wording for remedy in self.remedies), None)
 
 
@@ -83,7 +83,7 @@ def stable_forms(node: Node) -> Iterator[Rewrite]:
         yield Rewrite(say(key), [Change(Form.IN_LOGS, end.outputs[0])], True)
 
 
-def of_offence(step: Step, offence: Offence) -> Story:
+def of_offence(step: Step, offence: Offence) -> RootCause:
     node, domain = offence.event.node, offence.event.node.traits.domain
     assert domain
     if domain.matrix:
@@ -108,11 +108,11 @@ def of_offence(step: Step, offence: Offence) -> Story:
         Does.ROOTS
     )
     if node.origin.optimizer and is_of_a_moment:
-        return Story(why, advice=say("raise_epsilon"))
+        return RootCause(why, advice=say("raise_epsilon"))
     forms = list(stable_forms(born.event.node)) if born else []
     is_fault = offence.birth in ("underflow", "saturation", "cancellation", "constant")
     at = born.event.node if born and is_fault else None
-    return Story(why, [*forms, *_kept_inside(step, offence)], at=at)
+    return RootCause(why, [*forms, *_kept_inside(step, offence)], at=at)
 
 
 def _kept_inside(step: Step, offence: Offence) -> Iterator[Rewrite]:
@@ -158,7 +158,7 @@ def _shifted(node: Node) -> Iterator[Rewrite]:
         )
 
 
-def of_matrix(event: Event) -> Story:
+def of_matrix(event: Event) -> RootCause:
     node, matrices = event.node, event.operand().astype(np.float64)
     needs = node.traits.domain.matrix if node.traits.domain else ""
     is_symmetric = needs == "definite"
@@ -175,32 +175,32 @@ def of_matrix(event: Event) -> Story:
     key = "repeated" if needs == "distinct" else "indefinite" if low < -100 * blur else "singular"
     why = [say(key, op=node, low=low, high=high, size=matrices.shape[-1], needs=say(needs))]
     if key != "singular":
-        return Story(why, advice=say(f"{key}_advice"))
+        return RootCause(why, advice=say(f"{key}_advice"))
     first = math.ceil(math.log10(100 * blur))
     jitters = (10.0**power for power in range(first, first + 3))
     remedies = [
         Rewrite(say("jitter", op=node, jitter=j), [Change(Form.JITTERED, node.operand, node, (j,))])
         for j in jitters
     ]
-    return Story(why, remedies)
+    return RootCause(why, remedies)
 
 
-def of_growth(step: Step, growth: Growth | None) -> Story:
+def of_growth(step: Step, growth: Growth | None) -> RootCause:
     if growth is None:
-        return Story()
+        return RootCause()
     value, node = growth.value, growth.value.node
     why = say(f"grows_{growth.kind}", growth=growth, op=node, variable=step.by_parameter.get(value))
     match growth.kind:
         case "input":
             return _of_input(step, growth)
         case "weights":
-            return Story([why], advice=say("smaller_weights"))
+            return RootCause([why], advice=say("smaller_weights"))
         case "state":
-            return Story([why], advice=say("decay_state"), at=growth.ops[0])
+            return RootCause([why], advice=say("decay_state"), at=growth.ops[0])
         case "pole":
-            return Story([why], list(_shifted(node)), at=node)
+            return RootCause([why], list(_shifted(node)), at=node)
         case "product":
-            return Story([why], list(stable_forms(node)), say("logs_summed"), node)
+            return RootCause([why], list(stable_forms(node)), say("logs_summed"), node)
         case "exponential":
             named = before_constants(node.operand)
             clamps = [
@@ -209,19 +209,19 @@ def of_growth(step: Step, growth: Growth | None) -> Story:
                 )
                 for n in _EXPONENT_LIMITS
             ]
-            return Story([why], [*stable_forms(node), *clamps], at=node)
+            return RootCause([why], [*stable_forms(node), *clamps], at=node)
     gain, *gates = growth.ops
     subject = say("the_gradient" if gain.origin.backward else f"the_{growth.kind}_value")
     bound = say("passed_by", op=gates[0]) if gates else say("unbounded")
     why = say(why.key, **why.facts, subject=subject, gain=gain, bound=bound)
     if gain.origin.backward or growth.kind == "depth":
-        return Story([why], advice=say(f"tame_{growth.kind}"), at=gain)
-    return Story(
+        return RootCause([why], advice=say(f"tame_{growth.kind}"), at=gain)
+    return RootCause(
         [why], [Rewrite(say("bound_state", op=node), [Change(Form.BOUNDED, value)])], at=gain
     )
 
 
-def _of_input(step: Step, growth: Growth) -> Story:
+def _of_input(step: Step, growth: Growth) -> RootCause:
     name = step.batch[growth.value]
     if growth.outliers:
         limit = 10.0 ** math.ceil(math.log10(2 * growth.start))
@@ -230,8 +230,8 @@ def _of_input(step: Step, growth: Growth) -> Story:
             say("outlier", name=name, growth=growth),
             Rewrite(say("clip_input", name=name, limit=limit), [clip]),
         )
-        return Story([why], [remedy], input=name)
-    return Story(
+        return RootCause([why], [remedy], input=name)
+    return RootCause(
         [say("grows_input", name=name, growth=growth)],
         normalising(step, growth.value),
         say("normalise", name=name),
