@@ -14,7 +14,7 @@ import optax
 
 import probe
 from bench import results
-from bench.gpu import transformer
+from bench.gpu import sizes, transformer
 from bench.results import Row
 from probe._core.timing import estimate, interleave, timed
 from probe._overhead.upkeep import Upkeep
@@ -26,7 +26,7 @@ Workload = tuple[Any, Callable[[transformer.Tap, Any], jax.Array]]
 _BASE, _CONTROL, _SUMS = "unwatched", "unwatched again", "a sum of each gradient"
 _RECORD, _TAPS = "record", "record, with taps"
 _ALLOWANCE = 0.02
-_SMALL = transformer.Size(blocks=2, width=128, heads=4, vocabulary=1000, length=64, batch=8)
+_SMALL = sizes.Size(blocks=2, width=128, heads=4, vocabulary=1000, length=64, batch=8)
 
 
 def _mlp(width: int, batch: int) -> Workload:

@@ -13,7 +13,8 @@ from torch.nn.utils import clip_grad_norm_
 
 import probe
 from bench import results, shapes
-from bench.gpu.torch_transformer import Size, Training
+from bench.gpu.sizes import Size
+from bench.gpu.torch_transformer import Training
 from bench.results import Row
 from probe._core.timing import estimate, interleave
 from probe._overhead.upkeep import Upkeep

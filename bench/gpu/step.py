@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import probe
-from bench.gpu import transformer
+from bench.gpu import sizes, transformer
 from probe._core.timing import estimate, interleave, timed
 
 _STEPS_PER_TURN = 4  # launched together, so that the host runs ahead as it does in training
@@ -25,7 +25,7 @@ _TAPS_PER_BLOCK = 3
 class Training:
     """One model, which any of three compiled steps takes further."""
 
-    def __init__(self, size: transformer.Size, logdir: Path) -> None:
+    def __init__(self, size: sizes.Size, logdir: Path) -> None:
         self.size, self.logdir = size, logdir
         self.state, self.tokens = transformer.initial_state(size), transformer.random_tokens(size)
         gradients = len(self.state.weights)
@@ -91,7 +91,7 @@ def main(out: str, *flags: str) -> None:
     if not is_tiny and jax.default_backend() == "cpu":
         sys.exit("JAX sees no GPU")
     with tempfile.TemporaryDirectory() as logdir:
-        training = Training(transformer.TINY if is_tiny else transformer.GPT2, Path(logdir))
+        training = Training(sizes.TINY if is_tiny else sizes.GPT2, Path(logdir))
         result = measure(training, 0, 3) if is_tiny else measure(training, 40, 20)
     Path(out).write_text(json.dumps(result))
 

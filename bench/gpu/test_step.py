@@ -6,17 +6,17 @@ import pytest
 
 import probe
 from bench import shapes
-from bench.gpu import transformer
+from bench.gpu import sizes, transformer
 from bench.gpu.step import Training, measure
 
 
 def test_the_model_has_the_weights_of_gpt2():
-    assert sorted(transformer.weight_shapes(transformer.GPT2).values()) == sorted(shapes.gpt2())
+    assert sorted(transformer.weight_shapes(sizes.GPT2).values()) == sorted(shapes.gpt2())
 
 
 @pytest.mark.filterwarnings("error:probe")
 def test_the_logs_hold_the_steps_own_counts(tmp_path):
-    size = transformer.TINY
+    size = sizes.TINY
     training = Training(size, tmp_path)
     activations = {}
 

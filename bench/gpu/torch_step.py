@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.gpu.torch_transformer import GPT2, TAPS, TINY, Size, Training
+from bench.gpu.sizes import GPT2, TINY, Size
+from bench.gpu.torch_transformer import TAPS, Training
 from probe._core.timing import estimate, interleave
 
 _STEPS_PER_TURN = 4  # launched together, so that the host runs ahead as it does in training

@@ -4,29 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 import probe
+from bench.gpu.sizes import Size
 
 TAPS = re.compile(r"blocks\.\d+(\.attention|\.hidden)?$")
 """Three in each block, as in the JAX step."""
-
-
-class Size(NamedTuple):
-    blocks: int
-    width: int
-    heads: int
-    vocabulary: int
-    length: int
-    batch: int
-
-
-GPT2 = Size(blocks=12, width=768, heads=12, vocabulary=50257, length=1024, batch=8)
-TINY = Size(blocks=1, width=16, heads=2, vocabulary=50, length=8, batch=2)
 
 
 class Attention(nn.Module):

@@ -10,25 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench.gpu.sizes import Size
+
 Array = jax.Array
 Weights = dict[str, Array]
 Tap = Callable[[Array, str], Array]
 
 LOSS_SCALE = 1024.0
 MOMENTUM, _VARIANCE_DECAY, _RATE, _EPSILON = 0.875, 0.95, 1e-4, 1e-8
-
-
-class Size(NamedTuple):
-    blocks: int
-    width: int
-    heads: int
-    vocabulary: int
-    length: int
-    batch: int
-
-
-GPT2 = Size(blocks=12, width=768, heads=12, vocabulary=50257, length=1024, batch=8)
-TINY = Size(blocks=1, width=16, heads=2, vocabulary=50, length=8, batch=2)
 
 
 class State(NamedTuple):
