@@ -13,7 +13,7 @@ import numpy as np
 from probe._explain.engine.measures import LOSS, measure, peak_of
 from probe._explain.engine.replayer import Event, Replayer
 from probe._explain.limits import LARGE, OUTLIER, RUNAWAY, RUNAWAY_ROUNDS
-from probe._explain.program.graph import FORMATS, Node, Value, source, upstream
+from probe._explain.program.graph import FORMATS, Node, Value, in_order, source, upstream
 from probe._explain.program.step import Step
 from probe._explain.program.traits import Does
 
@@ -105,8 +105,8 @@ def find_reward(replayer: Replayer) -> tuple[Node, float] | None:
 
     result = replayer.but(is_finer=True).run_wide("loss", observers=[look])
     loss = sum(float(each.sum()) for each in measure(step, result).get(LOSS, []))
-    in_loss = [node for node in step.nodes if step.in_loss.intersection(node.outputs[:1])]
-    node = next(reversed(falls), next((n for n in in_loss if n.does(Does.REDUCES)), None))
+    totals = (node for node in in_order(step.in_loss) if node.does(Does.REDUCES))
+    node = next(reversed(falls), next(totals, None))
     return (node, loss) if node and step.objectives and loss < -LARGE else None
 
 

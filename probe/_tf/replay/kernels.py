@@ -225,14 +225,13 @@ class Kernels:
     def _draw(
         self, node: Node, inputs: Sequence[Any], dtypes: Sequence[str], level: int, turn: int
     ) -> list[Any]:
+        drawn: Any
         if self._kept and node.op.name in self._kept.exchanges:
             drawn = self._kept.exchanges[node.op.name][0].outputs
-        elif node.name.startswith("Stateless") or (node, turn) not in self._draws:
-            drawn = self._draws[node, turn] = self._run(_AS_WRITTEN, node, inputs, dtypes)
-            if node.name.startswith("Stateless"):
-                del self._draws[node, turn]
-        else:
-            drawn = self._draws[node, turn]
+        elif (drawn := self._draws.get((node, turn))) is None:
+            drawn = self._run(_AS_WRITTEN, node, inputs, dtypes)
+            if not node.name.startswith("Stateless"):  # whose seed is an input
+                self._draws[node, turn] = drawn
         if level and node.does(Does.DRAWS_UNIFORM) and node.outputs[0].dtype in HALVES:
             # A 16-bit draw is exactly 0 once in 128 or 1,024 times; a float32 one hardly ever.
             return [tf.maximum(widened(drawn[0]), _SMALL_DRAW)]
